@@ -1,0 +1,110 @@
+"""The seeded problems that the benchmarks and the tests share, in double-precision NumPy."""
+
+import numpy as np
+
+TABLE_1_ANGLES = np.array([-42.6, -16.1, 34.9, 62.3])
+TABLE_1_POWERS = np.array([6.16, 14.19, 7.53, 1.97])
+TABLE_1_NOISE = TABLE_1_POWERS.sum()
+GRID = np.arange(-90.0, 90.0)
+
+
+def gaussian(rng, shape, complex_=False):
+    """Independent Gaussian entries of unit variance."""
+    if complex_:
+        return (rng.standard_normal(shape) + 1j * rng.standard_normal(shape)) / np.sqrt(2)
+    return rng.standard_normal(shape)
+
+
+def correlated(rng, sources, snapshots, correlation, complex_=False):
+    """Time courses of unit power, every pair with the same correlation."""
+    shared = gaussian(rng, (1, snapshots), complex_)
+    own = gaussian(rng, (sources, snapshots), complex_)
+    return np.sqrt(correlation) * shared + np.sqrt(1 - correlation) * own
+
+
+def add_noise(rng, signal, snr):
+    """The signal plus white noise ``snr`` decibels below it, and the noise's variance."""
+    noise = np.mean(np.abs(signal) ** 2) / 10 ** (snr / 10)
+    return signal + np.sqrt(noise) * gaussian(rng, signal.shape, np.iscomplexobj(signal)), noise
+
+
+def line_array(sensors, angles):
+    """Steering vectors of a half-wavelength line array."""
+    return np.exp(1j * np.pi * np.outer(np.arange(sensors), np.sin(np.radians(angles))))
+
+
+def table_1(rng, correlation=0.0, snapshots=200):
+    """Snapshots of the scene in Wipf and Nagarajan's Table 1."""
+    sources = np.sqrt(TABLE_1_POWERS)[:, None] * correlated(rng, 4, snapshots, correlation, True)
+    noise = np.sqrt(TABLE_1_NOISE) * gaussian(rng, (10, snapshots), True)
+    return line_array(10, TABLE_1_ANGLES) @ sources + noise
+
+
+def sparse(rng, sensors, atoms, active, snapshots, snr, complex_=False):
+    """A Gaussian dictionary, data from ``active`` of its atoms, and the noise variance."""
+    dictionary = gaussian(rng, (sensors, atoms), complex_)
+    support = rng.choice(atoms, active, replace=False)
+    signal = dictionary[:, support] @ gaussian(rng, (active, snapshots), complex_)
+    return dictionary, *add_noise(rng, signal, snr)
+
+
+def ar1(size, rho):
+    """The correlation matrix of a first-order autoregression."""
+    return rho ** np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
+
+
+def slides(rng, measurements=100, snr=20.0, rho=0.9, size=8, blocks=32, active=5):
+    """Prasad, Murthy and Rao's problem: dictionary, data, noise variance and true signal."""
+    dictionary = gaussian(rng, (measurements, blocks * size)) / np.sqrt(measurements)
+    signal = np.zeros((blocks, size))
+    draws = gaussian(rng, (active, size)) @ np.linalg.cholesky(ar1(size, rho)).T
+    signal[rng.choice(blocks, active, replace=False)] = draws
+    return dictionary, *add_noise(rng, dictionary @ signal.ravel(), snr), signal.ravel()
+
+
+def ctf_sensors():
+    """Positions and normals of the 275 gradiometers of a CTF helmet."""
+    import mne
+
+    info = mne.channels.read_meg_canonical_info("ctf275", verbose="error")
+    coils = np.array([channel["loc"] for channel in info["chs"]]).reshape(-1, 4, 3)[:, [0, 3]]
+    # MNE lists 274. The helmet is symmetric, so the last is the mirror image that has no match.
+    mirrored = coils * [-1, 1, 1]
+    gaps = np.linalg.norm(mirrored[:, None, 0] - coils[:, 0], axis=-1).min(axis=1)
+    return np.concatenate([coils, mirrored[[gaps.argmax()]]]).transpose(1, 0, 2)
+
+
+def sarvas(coil, normal, positions, moments):
+    """The field along ``normal`` of dipoles in a conducting sphere at the origin (Sarvas 1987)."""
+    offsets = coil - positions
+    a, r = np.linalg.norm(offsets, axis=1), np.linalg.norm(coil)
+    along = offsets @ coil / a
+    f = a * (r * a + r**2 - positions @ coil)
+    slope = (a**2 / r + along + 2 * a + 2 * r) * (coil @ normal)
+    slope -= (a + 2 * r + along) * (positions @ normal)
+    torque = np.cross(moments, positions)
+    return (f * (torque @ normal) - (torque @ coil) * slope) / f**2
+
+
+def lead_fields(rng, atoms):
+    """Unit-norm fields of random dipoles in a spherical head, on 5 cm axial gradiometers."""
+    outward = gaussian(rng, (atoms, 3))
+    outward[:, 2] = np.abs(outward[:, 2])
+    radii = np.cbrt(rng.uniform(0.02**3, 0.08**3, atoms))
+    dipoles = (
+        outward * (radii / np.linalg.norm(outward, axis=1))[:, None],
+        gaussian(rng, (atoms, 3)),
+    )
+    fields = np.array(
+        [
+            sarvas(coil, normal, *dipoles) - sarvas(coil + 0.05 * normal, normal, *dipoles)
+            for coil, normal in zip(*ctf_sensors(), strict=True)
+        ]
+    )
+    return fields / np.linalg.norm(fields, axis=0)
+
+
+def meg_data(rng, dictionary):
+    """200 snapshots of 5 sources correlated at 0.9, at 10 dB, and the noise variance."""
+    support = rng.choice(dictionary.shape[1], 5, replace=False)
+    return add_noise(rng, dictionary[:, support] @ correlated(rng, 5, 200, 0.9), 10.0)

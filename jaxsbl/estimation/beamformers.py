@@ -1,0 +1,248 @@
+"""Spatial filters, one for each atom: the classical ones, and Wipf and Nagarajan's."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsbl.estimation.inference import wiener_filters
+from jaxsbl.estimation.result import Fit, check_fitted
+from jaxsbl.estimation.subspace import eigenvalue_rounding, split_subspaces, tail_noise
+from jaxsbl.linalg import (
+    Whitener,
+    abs2,
+    adjoint,
+    diagonal,
+    epsilon,
+    follow_whitener,
+    gram,
+    identity_like,
+    matmul,
+    principal_axes,
+    pseudo_inverse,
+    safe_divide,
+)
+from jaxsbl.model.evidence import whiten_model
+from jaxsbl.model.inputs import Covariance, Data, Inputs, as_array, check_data, check_inputs
+from jaxsbl.model.priors import Blocks
+from jaxsbl.model.scaling import ZERO_NOISE, Scaled, scale
+from jaxsbl.model.status import Status, checked, first_fault
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Beamformer:
+    """Spatial filters and their output. With bins, each array has a leading bins axis.
+
+    Attributes
+    ----------
+    weights
+        The filters w, of shape (sensors, atoms): x̂ = wᴴ y.
+    power
+        diag(X̂ X̂ᴴ)/n on the data, summed over the atoms of each block; of shape (blocks,).
+    gain
+        The paper's gain factor: ν, summed over each block, or γ for `rvm_gamma`.
+    normalized
+        ``power`` over the power that the filters pass from the noise alone, where it is near 1.
+    """
+
+    weights: Array
+    power: Array
+    gain: Array
+    normalized: Array
+
+    def apply(self, data: ArrayLike) -> Array:
+        """Time courses, (atoms[, snapshots]), from data of shape (sensors[, snapshots])."""
+        if isinstance(data, Covariance):
+            raise ValueError("apply needs snapshots: a Covariance has no time courses")
+        samples, _ = check_data(self.weights.shape, data)
+        rows = self.weights.shape[:-1]
+        courses = matmul(adjoint(self.weights), samples.reshape(*rows, -1))
+        return courses.reshape(courses.shape[:-1] + samples.shape[len(rows) :])
+
+
+def mvab(
+    dictionary: ArrayLike,
+    data: Data,
+    *,
+    loading: ArrayLike = 0.0,
+    noise: ArrayLike | None = None,
+    prior: Blocks | None = None,
+) -> Beamformer:
+    """The minimum variance adaptive beamformer, w = ν S⁻¹ φ; for blocks, LCMV.
+
+    Parameters
+    ----------
+    loading
+        Added to the diagonal of the whitened S, as a fraction of its mean eigenvalue. If S is
+        singular without it, a direct call raises, and a transformed one uses the least that works.
+    noise
+        Whitens the data and scales ``normalized``. By default it is white, at the mean of the
+        eigenvalues of S that are alike. This and the other arguments take the forms of `fit`'s.
+    """
+    inputs = check_inputs(dictionary, data, noise, prior)
+    fraction = as_array("loading", loading)
+    if fraction.shape or jnp.iscomplexobj(fraction):
+        raise ValueError(f"loading must be one real number, not of shape {fraction.shape}")
+    return _mvab(inputs, fraction.astype(inputs.real_dtype))
+
+
+def bartlett(
+    dictionary: ArrayLike,
+    data: Data,
+    *,
+    noise: ArrayLike | None = None,
+    prior: Blocks | None = None,
+) -> Beamformer:
+    """The conventional beamformer, w = φ/‖φ‖² after whitening. The arguments are `mvab`'s."""
+    return _bartlett(check_inputs(dictionary, data, noise, prior))
+
+
+def rvm_nu(dictionary: ArrayLike, data: Data, fit: Fit) -> Beamformer:
+    """RVM-ν: `mvab` with the fitted Σ in place of S. Its peaks estimate the sources' powers."""
+    return _rvm_nu(*check_fitted(dictionary, data, fit))
+
+
+def rvm_gamma(dictionary: ArrayLike, data: Data, fit: Fit) -> Beamformer:
+    """RVM-γ: the filters of the posterior mean, w = γ Σ⁻¹ φ. Sharper than `rvm_nu`, and shrunk."""
+    return _rvm_gamma(*check_fitted(dictionary, data, fit))
+
+
+def music(dictionary: ArrayLike, data: Data, sources: int | None = None) -> Array:
+    """The MUSIC pseudospectrum, ‖φ‖² over its squared norm outside the signal subspace.
+
+    Parameters
+    ----------
+    data
+        As for `fit`, with white noise. On `model_covariance` this is RVM-MUSIC, which resolves
+        coherent sources.
+    sources
+        The dimension of the signal subspace. By default the eigenvalues decide, and give at least 1.
+
+    Returns
+    -------
+    Array
+        Of shape (atoms,), with a leading bins axis if the dictionary has one.
+    """
+    inputs = check_inputs(dictionary, data, None, None)
+    sensors = inputs.dictionary.shape[-2]
+    if sources is not None and not (isinstance(sources, Integral) and 0 < sources < sensors):
+        raise ValueError(f"sources must be an integer from 1 to {sensors - 1}, not {sources!r}")
+    return _music(inputs, None if sources is None else jnp.asarray(sources))
+
+
+@checked
+def _mvab(inputs: Inputs, loading: Array) -> tuple[Beamformer, Array]:
+    scaled = _with_noise(inputs)
+    problem = scaled.problem
+    valid = jnp.isfinite(loading) & (loading >= 0)
+    load = jnp.where(valid, loading, 1) * safe_divide(problem.power, problem.rank)
+    values, vectors = principal_axes(problem.data)
+
+    rounding = eigenvalue_rounding(problem.data, inputs.is_covariance) * values[:, 0]
+    singular = jnp.sum(values + load[:, None] > rounding[:, None], axis=-1) < problem.rank
+    singular &= problem.power > 0
+    load = jnp.where(singular, ZERO_NOISE * problem.least_noise, load)
+    # Directions that hold nothing at all may take any positive variance.
+    empty = values + load[:, None] <= rounding[:, None]
+    variances = jnp.where(
+        empty, jnp.where(values[:, :1] > 0, values[:, :1], 1), values + load[:, None]
+    )
+    whitener = Whitener(adjoint(vectors) / jnp.sqrt(variances)[..., None], load)
+    loaded = gram(problem.data) + load[:, None, None] * identity_like(vectors)
+
+    status = first_fault(
+        (scaled.status != 0, scaled.status),
+        (~valid, Status.BAD_LOADING),
+        (singular.any(), Status.NEEDS_LOADING),
+    )
+    return _unit_gain(inputs, scaled, follow_whitener(whitener, loaded).matrix), status
+
+
+@checked
+def _bartlett(inputs: Inputs) -> tuple[Beamformer, Array]:
+    scaled = _with_noise(inputs)
+    frame = (
+        identity_like(scaled.problem.whitener) / jnp.sqrt(scaled.parameters.noise)[:, None, None]
+    )
+    return _unit_gain(inputs, scaled, frame), scaled.status
+
+
+@checked
+def _rvm_nu(inputs: Inputs, gamma: Array) -> tuple[Beamformer, Array]:
+    scaled = scale(inputs, gamma)
+    frame = whiten_model(scaled.problem, scaled.parameters).matrix
+    return _unit_gain(inputs, scaled, frame), scaled.status
+
+
+@checked
+def _rvm_gamma(inputs: Inputs, gamma: Array) -> tuple[Beamformer, Array]:
+    problem, parameters, _, status = scaled = scale(inputs, gamma)
+    frame = whiten_model(problem, parameters).matrix
+    filters = wiener_filters(problem, parameters, problem.columns(frame, None))
+    gain = jnp.broadcast_to(parameters.gamma, (len(frame), problem.blocks))
+    return _beamformer(inputs, scaled, frame, filters, gain), status
+
+
+@checked
+def _music(inputs: Inputs, sources: Array | None) -> tuple[Array, Array]:
+    problem, _, _, status = scale(inputs)
+    rounding = eigenvalue_rounding(problem.data, inputs.is_covariance)
+    if sources is None:
+        split = split_subspaces(problem, rounding)
+        # With no two eigenvalues alike, every one that is not zero is signal.
+        distinct = (split.sources == split.rank - 1) | (2 * split.rank <= problem.sensors)
+        sources = jnp.clip(jnp.where(distinct, split.rank, split.sources), 1, problem.sensors - 1)
+    columns = problem.columns(None, None)
+    outside = matmul(split_subspaces(problem, rounding, sources).projector, columns)
+    norms = abs2(columns).sum(axis=1)
+    distances = jnp.maximum(abs2(outside).sum(axis=1), epsilon(norms) ** 2 * norms)
+    return inputs.drop_bins(safe_divide(norms, distances)), status
+
+
+def _with_noise(inputs: Inputs) -> Scaled:
+    """Scale a problem whose noise, if not given, is estimated from the eigenvalues."""
+    scaled = scale(inputs)
+    if inputs.noise is not None:
+        return scaled
+    problem, parameters = scaled.problem, scaled.parameters
+    split = split_subspaces(problem, eigenvalue_rounding(problem.data, inputs.is_covariance))
+    noise = jnp.where(problem.power > 0, tail_noise(problem, split), parameters.noise)
+    return scaled._replace(parameters=parameters._replace(noise=noise))
+
+
+def _unit_gain(inputs: Inputs, scaled: Scaled, frame: Array) -> Beamformer:
+    """The filters that pass their own block whole, and least of the covariance ``frame`` whitens."""
+    problem = scaled.problem
+    columns = problem.columns(frame, None)
+    if problem.size == 1:
+        gain = safe_divide(1, abs2(columns).sum(axis=1))
+        return _beamformer(inputs, scaled, frame, columns * gain[:, None], gain)
+    rows = adjoint(columns).reshape(len(frame), problem.blocks, problem.size, problem.sensors)
+    gains = pseudo_inverse(gram(rows))
+    filters = adjoint(matmul(gains, rows).reshape(len(frame), -1, problem.sensors))
+    return _beamformer(inputs, scaled, frame, filters, diagonal(gains).sum(axis=-1))
+
+
+def _beamformer(
+    inputs: Inputs, scaled: Scaled, frame: Array, filters: Array, gain: Array
+) -> Beamformer:
+    """Measure filters that are given in ``frame``, and return them in the user's units."""
+    problem, parameters, units, _ = scaled
+
+    def passed(root: Array) -> Array:
+        squares = abs2(matmul(adjoint(matmul(frame, root)), filters)).sum(axis=1)
+        return squares.reshape(len(frame), problem.blocks, problem.size).sum(axis=-1)
+
+    power = passed(problem.data)
+    noise_power = parameters.noise[:, None] * passed(identity_like(frame))
+    result = Beamformer(
+        weights=matmul(adjoint(matmul(frame, problem.whitener)), filters),
+        power=units.user_gamma(power),
+        gain=units.user_gamma(gain),
+        normalized=safe_divide(power, noise_power),
+    )
+    return jax.tree.map(inputs.drop_bins, result)

@@ -1,0 +1,135 @@
+"""Fitting the variances: type-II maximum likelihood."""
+
+import warnings
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsbl.estimation import pruning
+from jaxsbl.estimation.implicit import differentiable, has_derivative, trusted_if
+from jaxsbl.estimation.noise import estimate_noise
+from jaxsbl.estimation.result import Fit
+from jaxsbl.linalg import sequential_on_cpu, single_threaded_lapack
+from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
+from jaxsbl.model.priors import Blocks
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.scaling import scale
+from jaxsbl.model.status import Status, first_fault, is_invalid, raise_if_direct
+from jaxsbl.solvers.base import Solver
+from jaxsbl.solvers.driver import Solution, minimize
+from jaxsbl.solvers.newton import Newton
+
+
+class ConvergenceWarning(UserWarning):
+    """A direct call of `fit` stopped short of its tolerance."""
+
+
+def fit(
+    dictionary: ArrayLike,
+    data: Data,
+    *,
+    noise: ArrayLike | None = None,
+    prior: Blocks | None = None,
+    solver: Solver | None = None,
+    init: ArrayLike | None = None,
+    prune: bool = False,
+) -> Fit:
+    """Find the variances γ that minimise log|Σ| + tr(Σ⁻¹ S), where Σ = noise + Σ_b γ_b Φ_b C Φ_bᴴ.
+
+    Parameters
+    ----------
+    dictionary
+        Φ, of shape (sensors, atoms), or (bins, sensors, atoms) for one γ shared by several bins.
+    data
+        Of shape (sensors,) or (sensors, snapshots), or a `Covariance`; with bins, a leading bins
+        axis.
+    noise
+        A variance (0 is the smallest that the precision resolves), one for each sensor, or a
+        covariance, whose null space counts as not measured; with bins, a scalar or any of these
+        with a leading bins axis. ``None`` estimates one variance for each bin.
+    prior
+        `Blocks` of atoms that share a variance. By default each atom has its own.
+    solver
+        By default `Newton`.
+    init
+        A starting γ, of shape (blocks,).
+    prune
+        Whether to drop the blocks whose gain in evidence is not significant, and refit.
+
+    Returns
+    -------
+    Fit
+        A direct call raises ``ValueError`` for invalid values, and warns if it does not converge.
+        Under ``jit``, ``vmap`` or ``grad``, see ``Fit.status``.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxsbl
+    >>> dictionary = np.random.default_rng(0).standard_normal((20, 50))
+    >>> result = jaxsbl.fit(dictionary, 3 * dictionary[:, 7], noise=1e-3)
+    >>> np.flatnonzero(result.gamma).tolist(), round(float(result.gamma[7]), 1)
+    ([7], 9.0)
+    """
+    inputs = check_inputs(dictionary, data, noise, prior)
+    solver = Newton() if solver is None else solver
+    if not isinstance(solver, Solver):
+        raise ValueError(f"solver must be a solver object such as Newton(), not {solver!r}")
+    if prune not in (True, False):
+        raise ValueError(f"prune must be True or False, not {prune!r}")
+    gamma = None if init is None else check_gamma("init", init, inputs)
+
+    with single_threaded_lapack():
+        result = _fit(inputs, solver, gamma, bool(prune))
+        status = raise_if_direct(result, result.status)
+    if status:
+        message = f"fit did not converge (optimality {result.optimality:.1e}): {status.message}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return result
+
+
+@partial(jax.jit, static_argnames="prune")
+def _fit(inputs: Inputs, solver: Solver, init: Array | None, prune: bool) -> Fit:
+    problem, given, units, fault = solver.admit(scale(inputs, init))
+    noise = given.noise
+    if inputs.noise is None:
+        noise = estimate_noise(problem, given, inputs.is_covariance, solver.tol)
+    unresolved = jnp.any(2 * noise < problem.least_noise)
+    given = given._replace(
+        noise=jnp.where(unresolved, jnp.maximum(noise, problem.least_noise), noise)
+    )
+
+    solve = sequential_on_cpu(partial(_solve, given=init is not None, prune=prune))
+    solution = solve(solver, problem, given)
+    status = first_fault(
+        (fault != 0, fault), (unresolved, Status.NEEDS_64_BITS), (True, solution.status)
+    )
+
+    parameters, cost = differentiable(problem, given, solution)
+    values = (
+        units.user_gamma(parameters.gamma),
+        inputs.drop_bins(units.user_noise(parameters.noise)),
+        jnp.zeros_like(cost) if parameters.rho is None else parameters.rho,
+        units.user_cost(cost, problem),
+    )
+    # Adding the NaN, unlike selecting it, lets the derivative be NaN too.
+    blank = jnp.where(is_invalid(status), jnp.nan, 0).astype(cost.dtype)
+    gamma, noise, rho, cost = trusted_if(
+        tuple(value + blank for value in values),
+        (status == 0) & has_derivative(problem, solution),
+        status,
+    )
+    optimality = solution.optimality + blank
+    return Fit(
+        gamma, noise, rho, cost, optimality, solution.steps, status, inputs.size, inputs.snapshots
+    )
+
+
+def _solve(
+    solver: Solver, problem: Problem, parameters: Parameters, *, given: bool, prune: bool
+) -> Solution:
+    start = parameters._replace(gamma=solver.start(problem, parameters, given))
+    solution = minimize(solver, problem, start)
+    return pruning.prune(problem, solution, solver.tol) if prune else solution

@@ -1,0 +1,154 @@
+"""The derivative of a solution, by the implicit function theorem, whichever solver found it.
+
+On its support a solution makes the gradient g of the cost vanish, so it moves by −H⁻¹ dg. Off the
+support it stays at zero.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from jaxsbl.estimation.pruning import leading_blocks
+from jaxsbl.linalg import (
+    adjoint,
+    diagonal,
+    epsilon,
+    identity_like,
+    matmul,
+    matvec,
+    safe_divide,
+    safe_sqrt,
+    solve_positive,
+)
+from jaxsbl.model.curvature import curvature
+from jaxsbl.model.evidence import cost_of, in_support, whiten_model
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.status import is_invalid
+from jaxsbl.solvers.driver import Solution
+from jaxsbl.solvers.selection import support_capacity
+from jaxsbl.solvers.shared import is_free, shared_bounds
+
+
+@jax.custom_jvp
+def differentiable(
+    problem: Problem, given: Parameters, solution: Solution
+) -> tuple[Parameters, Array]:
+    """The solution's parameters and cost, as functions of the problem and the noise and ρ given."""
+    return solution.parameters, solution.cost
+
+
+@differentiable.defjvp
+def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    problem, _, solution = primals
+    parameters, cost = differentiable(*primals)
+    blocks = leading_blocks(problem, solution)
+    local = parameters.take(blocks)
+    leaders, moving_leaders = jax.jvp(
+        lambda problem: problem.take(blocks), primals[:1], tangents[:1]
+    )
+
+    # Each γ is measured in units of 1/s, which keeps the Hessian's entries near 1.
+    unit = safe_divide(1, solution.s[blocks])
+    learned = ["rho"] * problem.learn_rho + ["noise"] * problem.learn_noise
+    shared, unravel = ravel_pytree([getattr(local, name) for name in learned])
+    shared = shared.astype(unit.dtype)
+
+    def assemble(unknowns: Array, others: Parameters) -> Parameters:
+        values = (
+            dict(zip(learned, unravel(unknowns[len(blocks) :]), strict=True)) if learned else {}
+        )
+        return others._replace(gamma=unknowns[: len(blocks)] * unit, **values)
+
+    def local_cost(unknowns: Array, leaders: Problem, others: Parameters) -> Array:
+        point = assemble(unknowns, others)
+        return cost_of(leaders, point, whiten_model(leaders, point))
+
+    unknowns = jnp.concatenate([local.gamma * solution.s[blocks], shared])
+    given = tangents[1].take(blocks)
+    (_, gradient), (cost_change, push) = jax.jvp(
+        lambda *others: jax.value_and_grad(local_cost)(unknowns, *others),
+        (leaders, local),
+        (moving_leaders, given),
+    )
+
+    hessian = _gamma_hessian(leaders, local, unit)
+    free = in_support(local.gamma, solution.s[blocks], solution.q[blocks])
+    if learned:
+        border = jax.jacfwd(
+            lambda shared: jax.grad(local_cost)(
+                unknowns.at[len(blocks) :].set(shared), leaders, local
+            )
+        )(shared)
+        hessian = jnp.block([[hessian, border[: len(blocks)]], [border.T]])
+        free = jnp.concatenate([free, _shared_free(leaders, local, gradient[len(blocks) :])])
+
+    change = assemble(-_solve(hessian, push, free), given)
+    change = change._replace(gamma=jnp.zeros_like(parameters.gamma).at[blocks].set(change.gamma))
+    return (parameters, cost), (change, cost_change)
+
+
+def _gamma_hessian(problem: Problem, parameters: Parameters, unit: Array) -> Array:
+    frame = whiten_model(problem, parameters).matrix
+    columns = problem.columns(frame, parameters.rho) * problem.per_atom(jnp.sqrt(unit))
+    projections = matmul(adjoint(matmul(frame, problem.data)), columns)
+    return curvature(columns, projections, problem.size).hessian
+
+
+def _shared_free(problem: Problem, parameters: Parameters, gradient: Array) -> Array:
+    """Which of the learned ρ and noise are not held at a bound."""
+    lower, upper = shared_bounds(problem, parameters)
+    part = slice(1 if problem.learn_rho else 2, None if problem.learn_noise else 2)
+    # The bounds are on 1 − ρ.
+    gradient = gradient.at[0].multiply(-1) if problem.learn_rho else gradient
+    return is_free(gradient, lower[part], upper[part])
+
+
+def _solve(hessian: Array, right: Array, free: Array) -> Array:
+    """H⁻¹ ``right`` on the free unknowns, and 0 on the others."""
+    scale = lax.stop_gradient(free * safe_divide(1, safe_sqrt(diagonal(hessian))))
+    # Duplicate columns leave H singular, and share the change between them.
+    ridge = jnp.where(scale > 0, 32 * epsilon(hessian), 1)
+    matrix = hessian * scale * scale[:, None] + ridge * identity_like(hessian)
+
+    def solve(_: Any, vector: Array) -> Array:
+        # Away from a minimum the solve can fail, which must not spoil a zero cotangent.
+        return jnp.where(jnp.all(vector == 0), 0, solve_positive(matrix, vector[:, None])[:, 0])
+
+    product = jax.tree_util.Partial(matvec, matrix)
+    return scale * lax.custom_linear_solve(product, scale * right, solve, symmetric=True)
+
+
+def has_derivative(problem: Problem, solution: Solution) -> Array:
+    """Whether the support is small enough for `differentiable` to hold."""
+    supported = in_support(solution.parameters.gamma, solution.s, solution.q)
+    return jnp.count_nonzero(supported) <= support_capacity(problem)
+
+
+@jax.custom_jvp
+def trusted_if(values: Any, trusted: Array, status: Array) -> Any:
+    """``values``, with NaN derivatives unless trusted. A zero cotangent still gives exactly zero."""
+    return values
+
+
+@trusted_if.defjvp
+def _trusted_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    _, trusted, status = primals
+
+    def forward(_: Any, tangent: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.where(trusted, x, jnp.nan), tangent)
+
+    def backward(_: Any, cotangent: Any) -> Any:
+        flat = ravel_pytree(cotangent)[0]
+        # Masking a loss of NaN values leaves NaN, not 0, in their cotangent.
+        unused = jnp.all((flat == 0) | (is_invalid(status) & jnp.isnan(flat)))
+        return jax.tree.map(
+            lambda x: jnp.where(trusted, x, jnp.where(unused, 0, jnp.nan)), cotangent
+        )
+
+    # This is JAX's one public way to give a linear map a transpose of one's own.
+    return trusted_if(*primals), lax.custom_linear_solve(
+        lambda x: x, tangents[0], forward, backward
+    )

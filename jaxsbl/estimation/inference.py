@@ -1,0 +1,131 @@
+"""What follows from given variances: the posterior, the cost and the model's covariance."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsbl.estimation.result import Fit, check_fitted
+from jaxsbl.linalg import abs2, adjoint, identity_like, matmul
+from jaxsbl.model.evidence import cost_of, whiten_model
+from jaxsbl.model.inputs import (
+    Covariance,
+    Data,
+    Inputs,
+    check_dictionary,
+    check_gamma,
+    check_inputs,
+)
+from jaxsbl.model.priors import Blocks, correlation, correlation_root, mix_blocks
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.scaling import scale
+from jaxsbl.model.status import checked
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Posterior:
+    """The Gaussian posterior of the amplitudes. With bins, each array has a leading bins axis.
+
+    Attributes
+    ----------
+    mean
+        Of shape (atoms,) or (atoms, snapshots), like the data; ``None`` for a `Covariance`.
+    variance
+        Of shape (atoms,), the same for every snapshot.
+    """
+
+    mean: Array | None
+    variance: Array
+
+
+def posterior(dictionary: ArrayLike, data: Data, fit: Fit) -> Posterior:
+    """The posterior of the amplitudes under a fit, for the data that was fitted or for other data."""
+    return _posterior(*check_fitted(dictionary, data, fit))
+
+
+def cost(
+    dictionary: ArrayLike,
+    data: Data,
+    gamma: ArrayLike,
+    noise: ArrayLike,
+    prior: Blocks | None = None,
+) -> Array:
+    """log|Σ| + tr(Σ⁻¹ S) at ``gamma``, of shape (blocks,). The other arguments are `fit`'s."""
+    inputs = check_inputs(dictionary, data, noise, prior)
+    if noise is None or inputs.learn_rho:
+        raise ValueError("cost needs values for noise and rho: only fit estimates them")
+    return _cost(inputs, check_gamma("gamma", gamma, inputs))
+
+
+def model_covariance(dictionary: ArrayLike, fit: Fit) -> Covariance:
+    """The fitted Σ = noise + Σ_b γ_b Φ_b C Φ_bᴴ: the data's covariance were sources uncorrelated."""
+    atoms = check_dictionary(dictionary)
+    silence = jnp.zeros(atoms.shape[:-1], jnp.float32)
+    return Covariance(_model_covariance(*check_fitted(atoms, silence, fit)), fit.snapshots)
+
+
+def wiener_filters(problem: Problem, parameters: Parameters, columns: Array) -> Array:
+    """The filters of the posterior mean, Φ C Γ, from the unfolded atoms in the frame of Σ."""
+    if parameters.rho is not None:
+        columns = mix_blocks(columns, correlation(problem.size, parameters.rho))
+    return columns * problem.per_atom(parameters.gamma)
+
+
+@checked
+def _posterior(inputs: Inputs, gamma: Array) -> tuple[Posterior, Array]:
+    problem, parameters, units, status = scale(inputs, gamma)
+    frame = whiten_model(problem, parameters).matrix
+    columns = problem.columns(frame, None)
+    filters = wiener_filters(problem, parameters, columns)
+    variance = units.user_gamma(_variance(problem, parameters, frame, columns, filters))
+    if inputs.is_covariance:
+        return Posterior(None, inputs.drop_bins(variance)), status
+
+    samples = inputs.add_bins(jnp.where(status == 0, inputs.data, 0))
+    whitener = matmul(frame, problem.whitener)
+    mean = matmul(adjoint(filters), matmul(whitener, samples.reshape(*samples.shape[:2], -1)))
+    mean = mean.reshape(*variance.shape, *samples.shape[2:])
+    return Posterior(inputs.drop_bins(mean), inputs.drop_bins(variance)), status
+
+
+def _variance(
+    problem: Problem, parameters: Parameters, frame: Array, columns: Array, filters: Array
+) -> Array:
+    prior = problem.per_atom(parameters.gamma)
+    explained = abs2(filters).sum(axis=1)
+
+    # Prior less explained loses every digit for the atoms that the data pins down. Their variance is
+    # also their filter's mean square error: noise passed, plus signal leaked or lost.
+    shares = lax.stop_gradient(explained / jnp.where(prior > 0, prior, 1))
+    pinned = lax.top_k(shares, min(problem.sensors, len(prior)))[1]
+    chosen = adjoint(jnp.take_along_axis(filters, pinned[:, None, :], axis=2))
+    errors = matmul(chosen, columns) - (pinned[..., None] == jnp.arange(len(prior)))
+    if parameters.rho is not None:
+        errors = mix_blocks(errors, correlation_root(problem.size, parameters.rho))
+    passed = parameters.noise[:, None] * abs2(matmul(chosen, frame)).sum(axis=-1)
+    exact = passed + jnp.sum(abs2(errors) * prior, axis=-1)
+    return jnp.put_along_axis(jnp.maximum(prior - explained, 0), pinned, exact, 1, inplace=False)
+
+
+@checked
+def _cost(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
+    problem, parameters, units, status = scale(inputs, gamma)
+    value = cost_of(problem, parameters, whiten_model(problem, parameters))
+    return units.user_cost(value, problem), status
+
+
+@checked
+def _model_covariance(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
+    problem, parameters, units, status = scale(inputs, gamma)
+    atoms = problem.dictionary.astype(problem.data.dtype)
+    weighted = wiener_filters(
+        problem, parameters._replace(gamma=units.user_gamma(parameters.gamma)), atoms
+    )
+    signal = matmul(weighted, adjoint(atoms))
+    noise = units.user_noise(parameters.noise)
+    if noise.ndim < 3:
+        noise = noise.reshape(len(noise), -1, 1) * identity_like(signal)
+    return inputs.drop_bins(noise + (signal + adjoint(signal)) / 2), status

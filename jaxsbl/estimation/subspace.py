@@ -1,0 +1,61 @@
+"""Telling signal from noise by the eigenvalues of the data's covariance alone."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsbl.linalg import abs2, epsilon, gram, matmul, principal_axes, tail_projector
+from jaxsbl.model.problem import Problem
+
+
+class Subspaces(NamedTuple):
+    """A split of each bin's sensor space."""
+
+    sources: Array
+    """The dimension of the signal."""
+    rank: Array
+    """How many eigenvalues are more than rounding."""
+    projector: Array
+    """On the rest of the space."""
+
+
+def split_subspaces(problem: Problem, rounding: float, sources: Array | None = None) -> Subspaces:
+    """Split at ``sources``, or else at the shortest description length (Wax and Kailath, 1985).
+
+    Eigenvalues below ``rounding`` times the largest count as zero.
+    """
+    values, vectors = principal_axes(problem.data)
+    rank = jnp.sum(values > rounding * values[:, :1], axis=-1)
+    if sources is None:
+        sources = _shortest_description(problem, values, rank)
+    tail = jnp.arange(problem.sensors) >= sources[..., None]
+    tail = jnp.broadcast_to(tail, values.shape)
+    return Subspaces(sources, rank, tail_projector(gram(problem.data), values, vectors, tail))
+
+
+def tail_noise(problem: Problem, split: Subspaces) -> Array:
+    """The variance of white noise with the power that lies outside the signal, in each bin."""
+    residual = jnp.sum(abs2(matmul(split.projector, problem.data)), axis=(1, 2))
+    # Fewer zero eigenvalues than too few snapshots would leave mean directions not measured.
+    sensors = jnp.where(split.rank < problem.snapshots, split.rank, problem.sensors)
+    freedom = (sensors - split.sources) * jnp.maximum(1 - split.sources / problem.snapshots, 0.1)
+    return residual / jnp.maximum(freedom, 0.1).astype(residual.dtype)
+
+
+def eigenvalue_rounding(data: Array, is_covariance: bool) -> float:
+    """Relative rounding in the eigenvalues of S. Snapshots hold twice the digits of a covariance."""
+    return 8 * epsilon(data) if is_covariance else (16 * epsilon(data)) ** 2
+
+
+def _shortest_description(problem: Problem, values: Array, rank: Array) -> Array:
+    # With fewer snapshots than sensors the two swap roles, and the zeros carry no information.
+    order = jnp.arange(problem.sensors)
+    nonzero = order < rank[:, None]
+    values = jnp.where(nonzero, values / values[:, :1], 1)
+    tail = jnp.maximum(rank[:, None] - order, 1)
+    means = lax.cumsum(values * nonzero, axis=1, reverse=True) / tail
+    spread = tail * jnp.log(means) - lax.cumsum(jnp.log(values), axis=1, reverse=True)
+    samples = max(problem.snapshots, problem.sensors)
+    penalty = order * (2 * rank[:, None] - order) * jnp.log(samples) / 2
+    return jnp.argmin(jnp.where(nonzero, samples * spread + penalty, jnp.inf), axis=-1)

@@ -1,0 +1,57 @@
+"""Every product, factorisation and solve. Leading axes are batch axes throughout."""
+
+from jaxsbl.linalg.batching import sequential_on_cpu, single_threaded_lapack
+from jaxsbl.linalg.lapack import cholesky_solve, eigh, principal_axes, solve_positive
+from jaxsbl.linalg.products import (
+    abs2,
+    adjoint,
+    diagonal,
+    epsilon,
+    gram,
+    identity_like,
+    inner,
+    matmul,
+    matvec,
+    safe_divide,
+    safe_sqrt,
+)
+from jaxsbl.linalg.roots import (
+    Spectrum,
+    Whitener,
+    cholesky_whitener,
+    compress,
+    correlation_spectrum,
+    follow_root,
+    follow_whitener,
+    pseudo_inverse,
+    tail_projector,
+)
+
+__all__ = [
+    "Spectrum",
+    "Whitener",
+    "abs2",
+    "adjoint",
+    "cholesky_solve",
+    "cholesky_whitener",
+    "compress",
+    "correlation_spectrum",
+    "diagonal",
+    "eigh",
+    "epsilon",
+    "follow_root",
+    "follow_whitener",
+    "gram",
+    "identity_like",
+    "inner",
+    "matmul",
+    "matvec",
+    "principal_axes",
+    "pseudo_inverse",
+    "safe_divide",
+    "safe_sqrt",
+    "sequential_on_cpu",
+    "single_threaded_lapack",
+    "solve_positive",
+    "tail_projector",
+]

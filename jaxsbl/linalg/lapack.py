@@ -1,0 +1,69 @@
+"""Factorisations that are safe to batch. None is differentiable: `roots` adds the derivatives."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsbl.linalg.batching import sequential_on_cpu
+from jaxsbl.linalg.products import adjoint
+
+
+def _batched(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Extend a function of single matrices over leading axes, which all arguments share."""
+    safe = sequential_on_cpu(kernel)
+
+    @jax.jit
+    @wraps(kernel)
+    def extended(*matrices: Array) -> Any:
+        return safe(*matrices) if matrices[0].ndim == 2 else jax.vmap(extended)(*matrices)
+
+    return extended
+
+
+def _forward(matrix: Array, right: Array) -> tuple[Array, Array]:
+    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return factor, lax.linalg.triangular_solve(factor, right, left_side=True, lower=True)
+
+
+def cholesky_solve(matrix: Array, right: Array) -> tuple[Array, Array]:
+    """L and L⁻¹ ``right``, where L Lᴴ = ``matrix``; NaN unless that is positive definite."""
+    if matrix.shape[-1] > 1:
+        return _batched_forward(matrix, right)
+    factor = jnp.sqrt(lax.stop_gradient(matrix.real))
+    return factor.astype(matrix.dtype), lax.stop_gradient(right) / factor
+
+
+_batched_forward = _batched(_forward)
+
+
+@_batched
+def solve_positive(matrix: Array, right: Array) -> Array:
+    """``matrix``⁻¹ ``right``; NaN unless the matrix is positive definite."""
+    factor, half = _forward(matrix, right)
+    return lax.linalg.triangular_solve(
+        factor, half, left_side=True, lower=True, transpose_a=True, conjugate_a=True
+    )
+
+
+@_batched
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Ascending eigenvalues and the eigenvectors of a Hermitian matrix."""
+    vectors, values = lax.linalg.eigh(matrix)
+    return values, vectors
+
+
+@_batched
+def principal_axes(root: Array) -> tuple[Array, Array]:
+    """All eigenvalues of R Rᴴ, descending, and its eigenvectors, without forming it."""
+    vectors, values, _ = jnp.linalg.svd(root)
+    return jnp.pad(values**2, (0, len(root) - len(values))), vectors
+
+
+@_batched
+def lower_factor(wide: Array) -> Array:
+    """The square L of an LQ factorisation."""
+    return adjoint(jnp.linalg.qr(adjoint(wide), mode="r"))

@@ -1,0 +1,80 @@
+"""Products and elementwise helpers."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+# A GPU would otherwise round float32 factors to 10 bits.
+_matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+# From this many multiplications, XLA's CPU kernels run four real products faster than one complex.
+_SPLIT_COMPLEX = 100_000
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """The matrix product, at full precision on every device."""
+    if jnp.iscomplexobj(a) and jnp.iscomplexobj(b):
+        if a.shape[-2] * a.shape[-1] * b.shape[-1] < _SPLIT_COMPLEX:
+            return _matmul(a, b)
+        return lax.complex(
+            _matmul(a.real, b.real) - _matmul(a.imag, b.imag),
+            _matmul(a.real, b.imag) + _matmul(a.imag, b.real),
+        )
+    return _matmul(a, b)
+
+
+def matvec(matrix: Array, vector: Array) -> Array:
+    """The product of a matrix and a vector."""
+    return matmul(matrix, vector[..., None])[..., 0]
+
+
+def adjoint(a: Array) -> Array:
+    """Aᴴ."""
+    return a.conj().mT
+
+
+def gram(a: Array) -> Array:
+    """A Aᴴ."""
+    return matmul(a, adjoint(a))
+
+
+def inner(a: Array, b: Array) -> Array:
+    """Re(a b̄), entry by entry."""
+    if jnp.iscomplexobj(a) and jnp.iscomplexobj(b):
+        return a.real * b.real + a.imag * b.imag
+    return a.real * b.real
+
+
+def abs2(a: Array) -> Array:
+    """|a|², entry by entry, differentiable at zero."""
+    return inner(a, a)
+
+
+def diagonal(a: Array) -> Array:
+    """The real diagonal of a Hermitian matrix."""
+    return jnp.sum(a.real * identity_like(a.real), axis=-1)
+
+
+def identity_like(a: Array) -> Array:
+    """Identity matrices with the batch axes, rows and dtype of ``a``."""
+    rows = a.shape[-2]
+    return jnp.broadcast_to(jnp.eye(rows, dtype=a.dtype), (*a.shape[:-1], rows))
+
+
+def epsilon(a: Array) -> float:
+    """The relative rounding error of ``a``'s dtype."""
+    return float(jnp.finfo(a.dtype).eps)
+
+
+def safe_divide(numerator: ArrayLike, denominator: Array) -> Array:
+    """The quotient, with value and derivative 0 where the denominator is 0."""
+    zero = denominator == 0
+    return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))
+
+
+def safe_sqrt(a: Array) -> Array:
+    """The square root, with value and derivative 0 where ``a`` is not positive."""
+    empty = a <= 0
+    return jnp.where(empty, 0, jnp.sqrt(jnp.where(empty, 1, a)))

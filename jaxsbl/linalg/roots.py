@@ -1,0 +1,138 @@
+"""Square roots and whiteners of covariance matrices, and their derivatives.
+
+A root R (R Rᴴ = M) or whitener W (W M Wᴴ = I) is defined only up to a rotation, on which no
+result depends. So it is computed without derivatives, by whatever method is most accurate, and
+then told to follow M by a rule made of products, which stays finite at repeated eigenvalues.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsbl.linalg.lapack import cholesky_solve, eigh, lower_factor
+from jaxsbl.linalg.products import (
+    adjoint,
+    diagonal,
+    epsilon,
+    gram,
+    identity_like,
+    matmul,
+    safe_divide,
+    safe_sqrt,
+)
+
+
+class Spectrum(NamedTuple):
+    """M = D U Λ Uᴴ D, with D² the diagonal of M, so that rank does not depend on units."""
+
+    deviations: Array
+    values: Array
+    vectors: Array
+    rounding: Array
+    """The size below which an eigenvalue cannot be told from 0."""
+
+    @property
+    def nonzero(self) -> Array:
+        return self.values > self.rounding
+
+    def root(self) -> Array:
+        return self.deviations[..., None] * self.vectors * safe_sqrt(self.values)[..., None, :]
+
+    def log_det(self) -> Array:
+        """log|M| if M has full rank; in general, without the zeros of D and of Λ."""
+        values = jnp.where(self.nonzero, self.values, 1)
+        deviations = jnp.where(self.deviations > 0, self.deviations, 1)
+        return jnp.sum(jnp.log(values) + 2 * jnp.log(deviations), axis=-1)
+
+    def whitener(self) -> Array:
+        """A whitener, with a row of zeros for each missing rank."""
+        gains = safe_divide(1, safe_sqrt(self.values * self.nonzero))
+        return gains[..., None] * adjoint(safe_divide(self.vectors, self.deviations[..., None]))
+
+
+def correlation_spectrum(matrix: Array, precision: Array | None = None) -> Spectrum:
+    """Decompose a positive semidefinite matrix, whose entries have relative error ``precision``."""
+    deviations = safe_sqrt(diagonal(lax.stop_gradient(matrix)))
+    scales = safe_divide(1, deviations)
+    values, vectors = eigh(scales[..., None] * matrix * scales[..., None, :])
+    error = epsilon(matrix) if precision is None else precision
+    # A negative eigenvalue is rounding, whatever the dtype says.
+    norm = values[..., -1:] + values.shape[-1] ** 0.5
+    rounding = jnp.maximum(4 * error * norm, -4 * values[..., :1])
+    return Spectrum(deviations, values, vectors, rounding)
+
+
+class Whitener(NamedTuple):
+    """A map W with W M Wᴴ = I, and log|M|. Where M is singular, W has rows of zeros."""
+
+    matrix: Array
+    log_det: Array
+
+
+def cholesky_whitener(matrix: Array) -> Whitener:
+    """Whiten a positive definite matrix. Not differentiable: see `follow_whitener`."""
+    factor, inverse = cholesky_solve(matrix, identity_like(matrix))
+    return Whitener(inverse, 2 * jnp.sum(jnp.log(diagonal(factor)), axis=-1))
+
+
+@jax.custom_jvp
+def follow_whitener(whitener: Whitener, matrix: Array) -> Whitener:
+    """``whitener``, with the derivative of a whitener of ``matrix`` with a constant range."""
+    return whitener
+
+
+@follow_whitener.defjvp
+def _whitener_jvp(primals: tuple, tangents: tuple) -> tuple[Whitener, Whitener]:
+    whitener = follow_whitener(*primals)
+    change = matmul(whitener.matrix, matmul(tangents[1], adjoint(whitener.matrix)))
+    return whitener, Whitener(-0.5 * matmul(change, whitener.matrix), diagonal(change).sum(-1))
+
+
+def pseudo_inverse(matrix: Array) -> Array:
+    """A generalised inverse of a positive semidefinite matrix."""
+    spectrum = correlation_spectrum(matrix)
+    whitener = Whitener(spectrum.whitener(), spectrum.log_det())
+    return gram(adjoint(follow_whitener(whitener, matrix).matrix))
+
+
+@jax.custom_jvp
+def follow_root(root: Array, matrix: Array) -> Array:
+    """``root``, with the derivative of a root of ``matrix`` at constant rank."""
+    return root
+
+
+@follow_root.defjvp
+def _root_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, ...]:
+    root, matrix = follow_root(*primals), primals[1]
+    dual = matmul(pseudo_inverse(matrix), root)
+    change = matmul(tangents[1], dual)
+    return root, change - 0.5 * matmul(root, matmul(adjoint(dual), change))
+
+
+def compress(columns: Array) -> Array:
+    """A matrix no wider than it is tall with the same A Aᴴ, whose condition is not squared."""
+    if columns.shape[-1] <= columns.shape[-2]:
+        return columns
+    return follow_root(lower_factor(columns), gram(columns))
+
+
+@jax.custom_jvp
+def tail_projector(matrix: Array, values: Array, vectors: Array, tail: Array) -> Array:
+    """The projector on the eigenvectors of ``matrix`` that ``tail`` marks.
+
+    Its derivative needs a gap only between the marked eigenvalues and the others.
+    """
+    return gram(vectors * tail[..., None, :])
+
+
+@tail_projector.defjvp
+def _projector_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    _, values, vectors, tail = primals
+    side = tail.astype(values.dtype)
+    slopes = safe_divide(
+        side[..., None] - side[..., None, :], values[..., None] - values[..., None, :]
+    )
+    change = slopes * matmul(adjoint(vectors), matmul(tangents[0], vectors))
+    return tail_projector(*primals), matmul(vectors, matmul(change, adjoint(vectors)))

@@ -1,0 +1,1 @@
+"""The model: checking, whitening and scaling a problem, its priors, and its evidence."""

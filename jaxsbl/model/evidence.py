@@ -1,0 +1,186 @@
+"""The evidence: cost = log|Σ| + tr(Σ⁻¹ S), and its gradient s − q, over every block.
+
+Σ⁻¹ is never formed. Everything is a sum of squares in the *frame* T that whitens Σ, which loses
+half as many digits at high SNR.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsbl.linalg import (
+    Whitener,
+    abs2,
+    adjoint,
+    cholesky_whitener,
+    diagonal,
+    eigh,
+    epsilon,
+    follow_whitener,
+    gram,
+    identity_like,
+    matmul,
+    safe_divide,
+)
+from jaxsbl.model.problem import Parameters, Problem
+
+# Atoms in one tile of a scan, sized to stay in a CPU's cache.
+_TILE = 2048
+_SUPPORT_TILE = 256
+
+# Each pass gains a factor near 1/epsilon in the condition number, so this covers a float's range.
+_MAX_PASSES = 24
+
+
+class Evidence(NamedTuple):
+    """The evidence at one point."""
+
+    frame: Array
+    """T, with T Σ Tᴴ = I, of shape (bins, sensors, sensors)."""
+    cost: Array
+    s: Array
+    """tr(Φ_bᴴ Σ⁻¹ Φ_b), of shape (blocks,)."""
+    q: Array
+    """tr(Φ_bᴴ Σ⁻¹ S Σ⁻¹ Φ_b), of shape (blocks,)."""
+
+    @property
+    def ratio(self) -> Array:
+        """q/s, which exceeds 1 where γ should grow, and is 0 for a block of zeros."""
+        return safe_divide(self.q, self.s)
+
+
+def evaluate(
+    problem: Problem, parameters: Parameters, whitener: Whitener | None = None
+) -> Evidence:
+    """The evidence at ``parameters``; pass the whitener of Σ if it is at hand."""
+    whitener = whiten_model(problem, parameters) if whitener is None else whitener
+    s, q = scan(problem, whitener.matrix, parameters.rho)
+    return Evidence(whitener.matrix, cost_of(problem, parameters, whitener), s, q)
+
+
+def in_support(gamma: Array, s: Array, q: Array) -> Array:
+    """Which blocks belong to the support, and are not merely on their way to zero.
+
+    For a single atom this is exact: with the others held, its best γ is positive.
+    """
+    return (gamma > 0) & (gamma * s > 1 - safe_divide(q, s))
+
+
+def optimality(gamma: Array, s: Array, q: Array) -> Array:
+    """The distance from a stationary point: q/s ≤ 1 everywhere, with equality where γ > 0."""
+    violation = jnp.max(safe_divide(q, s)) - 1
+    imbalance = jnp.sum(gamma * jnp.abs(s - q)) / jnp.maximum(1, jnp.sum(gamma * s))
+    return jnp.maximum(violation, imbalance)
+
+
+def cost_of(problem: Problem, parameters: Parameters, whitener: Whitener) -> Array:
+    """The cost over the measured directions, given the whitener of Σ."""
+    unmeasured = (problem.sensors - problem.rank) * jnp.log(parameters.noise)
+    misfit = jnp.sum(abs2(matmul(whitener.matrix, problem.data)))
+    return jnp.sum(whitener.log_det - unmeasured) + misfit
+
+
+def covariance(problem: Problem, parameters: Parameters, frame: Array) -> Array:
+    """``frame`` Σ ``frame``ᴴ, summed over every block."""
+    return _noise_term(parameters, frame) + _signal_term(problem, parameters, frame)
+
+
+def whiten_model(problem: Problem, parameters: Parameters) -> Whitener:
+    """The whitener of Σ. It visits only the support, unless it is differentiated."""
+    frame, log_det = _refine_whitener(*lax.stop_gradient((problem, parameters)))
+    fixed = Whitener(identity_like(frame), log_det)
+    moving = follow_whitener(fixed, covariance(problem, parameters, frame))
+    return Whitener(matmul(moving.matrix, frame), moving.log_det)
+
+
+def _noise_term(parameters: Parameters, frame: Array) -> Array:
+    return parameters.noise[:, None, None] * gram(frame)
+
+
+def _signal_term(problem: Problem, parameters: Parameters, frame: Array) -> Array:
+    columns = problem.columns(frame, parameters.rho)
+    return matmul(columns * problem.per_atom(parameters.gamma), adjoint(columns))
+
+
+def covariance_of_support(problem: Problem, parameters: Parameters, frame: Array) -> Array:
+    """`covariance`, in as many tiles as the non-zero blocks fill."""
+    tile = -(-_SUPPORT_TILE // problem.size)
+    if problem.blocks <= 2 * tile:
+        return covariance(problem, parameters, frame)
+    gamma = parameters.gamma
+    count = jnp.count_nonzero(gamma)
+    (support,) = jnp.nonzero(gamma, size=problem.blocks + tile, fill_value=problem.blocks)
+
+    def add_tile(number: Array, total: Array) -> Array:
+        blocks = lax.dynamic_slice_in_dim(support, number * tile, tile)
+        part = parameters._replace(gamma=gamma.at[blocks].get(mode="fill", fill_value=0))
+        return total + _signal_term(problem.take(blocks), part, frame)
+
+    return lax.fori_loop(0, -(-count // tile), add_tile, _noise_term(parameters, frame))
+
+
+def whiten_roughly(matrix: Array, shifted: ArrayLike = True) -> tuple[Whitener, Array]:
+    """Whiten ``matrix`` plus a shift of its diagonal that keeps rounding from failing. Returns both."""
+    shift = jnp.where(shifted, 4 * epsilon(matrix) * diagonal(matrix).sum(axis=-1), 0)
+    return cholesky_whitener(matrix + shift[:, None, None] * identity_like(matrix)), shift
+
+
+def _refine_whitener(problem: Problem, parameters: Parameters) -> Whitener:
+    """Factor Σ, in the frame of the last attempt, until it is well conditioned there.
+
+    One pass serves at low SNR. Otherwise each pass takes out the shift of the one before.
+    """
+
+    def refine(carry: tuple) -> tuple:
+        whitener, least, passes, _ = carry
+        matrix = covariance_of_support(problem, parameters, whitener.matrix)
+        rough = diagonal(matrix).mean(axis=-1) > epsilon(matrix) ** -0.25 * least
+        step, shift = whiten_roughly(matrix, rough)
+        whitener = Whitener(matmul(step.matrix, whitener.matrix), whitener.log_det + step.log_det)
+        return whitener, least / (least + shift), passes + 1, jnp.any(rough)
+
+    # ``least`` bounds the smallest eigenvalue from below.
+    start = Whitener(identity_like(problem.whitener), jnp.zeros_like(parameters.noise))
+    carry = start, parameters.noise, 0, True
+    return lax.while_loop(lambda carry: carry[3] & (carry[2] < _MAX_PASSES), refine, carry)[0]
+
+
+def traces(problem: Problem, frame: Array, rho: Array | None) -> tuple[Array, Array]:
+    """s and q, in one piece."""
+    return whitened_traces(problem, problem.columns(frame, rho), matmul(frame, problem.data))
+
+
+def whitened_traces(problem: Problem, columns: Array, data: Array) -> tuple[Array, Array]:
+    """s and q, from columns and data that are already whitened by Σ."""
+    return problem.per_block(abs2(columns)), problem.per_block(abs2(matmul(adjoint(data), columns)))
+
+
+@jax.custom_jvp
+def scan(problem: Problem, frame: Array, rho: Array | None) -> tuple[Array, Array]:
+    """`traces`, tile by tile."""
+    tile = -(-_TILE // problem.size)
+    if problem.blocks <= 4 * tile:
+        return traces(problem, frame, rho)
+
+    # Where the whitened S is diagonal, s and q are two sums of the same squares: one product.
+    powers, axes = eigh(gram(matmul(frame, problem.data)))
+    frame = matmul(adjoint(axes), frame)
+    weights = jnp.stack([jnp.ones_like(powers), jnp.maximum(powers, 0)]).reshape(2, -1)
+    rotated = problem.whitened(frame)
+
+    def scan_tile(number: Array, totals: Array) -> Array:
+        squares = abs2(rotated.slice(number * tile, tile).columns(None, rho))
+        sums = matmul(weights, squares.reshape(weights.shape[1], -1))
+        sums = sums.reshape(2, tile, problem.size).sum(axis=-1)
+        return lax.dynamic_update_slice_in_dim(totals, sums, number * tile, axis=1)
+
+    totals = jnp.zeros((2, problem.blocks), powers.dtype)
+    s, q = lax.fori_loop(0, -(-problem.blocks // tile), scan_tile, totals)
+    return s, q
+
+
+# Reversing the loop would add a whole dictionary of zeros for each tile.
+scan.defjvp(lambda primals, tangents: jax.jvp(traces, primals, tangents))

@@ -1,0 +1,192 @@
+"""What users pass, checked for shape and brought to one layout. Values are checked when compiled."""
+
+import math
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsbl.model.priors import Blocks
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Covariance:
+    """A covariance matrix in place of snapshots.
+
+    Parameters
+    ----------
+    matrix
+        S = Y Yᴴ / n, of shape (sensors, sensors) or (bins, sensors, sensors).
+    snapshots
+        The number n of independent snapshots behind it. Only judgements of significance use it:
+        estimating the noise, pruning, and counting sources.
+    """
+
+    matrix: ArrayLike
+    snapshots: float = field(metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.snapshots, Real) or not 1 <= self.snapshots < math.inf:
+            raise ValueError(f"snapshots must be a number of at least 1, not {self.snapshots!r}")
+
+
+Data = ArrayLike | Covariance
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Inputs:
+    """A user's arguments as arrays. Only the dictionary is not yet in the working dtype."""
+
+    dictionary: Array
+    data: Array
+    noise: Array | None
+    rho: Array | None
+    """None where the atoms of a block are known, before compiling, to be uncorrelated."""
+    size: int = field(metadata={"static": True})
+    snapshots: float = field(metadata={"static": True})
+    is_covariance: bool = field(metadata={"static": True})
+    learn_rho: bool = field(metadata={"static": True})
+
+    @property
+    def bin_shape(self) -> tuple[int, ...]:
+        return self.dictionary.shape[:-2]
+
+    @property
+    def blocks(self) -> int:
+        return self.dictionary.shape[-1] // self.size
+
+    @property
+    def real_dtype(self) -> np.dtype:
+        return jnp.finfo(self.data.dtype).dtype
+
+    def add_bins(self, array: Array) -> Array:
+        """Give a leading bins axis to an array that has one only if the dictionary does."""
+        return array if self.bin_shape else array[None]
+
+    def drop_bins(self, array: Array) -> Array:
+        """Undo `add_bins`."""
+        return array if self.bin_shape else array[0]
+
+
+# Learning ρ starts here, between independent and strongly correlated.
+_FIRST_RHO = 0.5
+
+
+def as_array(name: str, value: Any) -> Array:
+    """``value`` as a JAX array of numbers."""
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of numbers: {error}") from error
+
+
+def check_dictionary(dictionary: ArrayLike) -> Array:
+    """The dictionary as an array."""
+    array = as_array("dictionary", dictionary)
+    if array.ndim not in (2, 3) or array.size == 0:
+        raise ValueError(
+            "dictionary must have shape (sensors, atoms) or (bins, sensors, atoms), with no "
+            f"empty axis, not {array.shape}"
+        )
+    return array
+
+
+def check_inputs(
+    dictionary: ArrayLike, data: Data, noise: ArrayLike | None, prior: Blocks | None
+) -> Inputs:
+    """Gather the arguments that the public functions share, raising for any wrong shape."""
+    atoms = check_dictionary(dictionary)
+    prior = Blocks(1) if prior is None else prior
+    if not isinstance(prior, Blocks):
+        raise ValueError(f"prior must be None or Blocks(size, rho), not {prior!r}")
+    if atoms.shape[-1] % prior.size:
+        raise ValueError(
+            f"the atoms of a dictionary of shape {atoms.shape} do not split into blocks of "
+            f"{prior.size}"
+        )
+    samples, snapshots = check_data(atoms.shape, data)
+    level = None if noise is None else _check_noise(atoms.shape, noise)
+
+    dtype = _working_dtype(atoms, samples)
+    if level is not None and jnp.iscomplexobj(level):
+        dtype = jnp.promote_types(dtype, jnp.complex64)
+    real = jnp.finfo(dtype).dtype
+    rho = _check_rho(prior)
+    return Inputs(
+        dictionary=atoms,
+        data=samples.astype(dtype),
+        noise=None if level is None else level.astype(dtype if jnp.iscomplexobj(level) else real),
+        rho=None if rho is None else rho.astype(real),
+        size=int(prior.size),
+        snapshots=snapshots,
+        is_covariance=isinstance(data, Covariance),
+        learn_rho=prior.rho is None and rho is not None,
+    )
+
+
+def check_data(shape: tuple[int, ...], data: Data) -> tuple[Array, float]:
+    """The data of a dictionary of the given shape as an array, and its count of snapshots."""
+    rows = shape[:-1]
+    if isinstance(data, Covariance):
+        matrix = as_array("data", data.matrix)
+        if matrix.shape != (*rows, rows[-1]):
+            raise ValueError(
+                f"a Covariance for a dictionary of shape {shape} must have shape "
+                f"{(*rows, rows[-1])}, not {matrix.shape}"
+            )
+        return matrix, data.snapshots
+    samples = as_array("data", data)
+    if rows not in (samples.shape, samples.shape[:-1]) or samples.size == 0:
+        raise ValueError(
+            f"data for a dictionary of shape {shape} must have shape {rows} or "
+            f"({', '.join(map(str, rows))}, snapshots) with at least one snapshot, "
+            f"not {samples.shape}"
+        )
+    return samples, samples.size // math.prod(rows)
+
+
+def check_gamma(name: str, gamma: ArrayLike, inputs: Inputs) -> Array:
+    """One real variance for each block."""
+    array = as_array(name, gamma)
+    if array.shape != (inputs.blocks,) or jnp.iscomplexobj(array):
+        raise ValueError(
+            f"{name} must be real with shape ({inputs.blocks},), one for each block of a "
+            f"dictionary of shape {inputs.dictionary.shape}, not {array.dtype} with {array.shape}"
+        )
+    return array.astype(inputs.real_dtype)
+
+
+def _check_noise(shape: tuple[int, ...], noise: ArrayLike) -> Array:
+    array = as_array("noise", noise)
+    allowed = list(dict.fromkeys([(), shape[:-2], shape[:-1], (*shape[:-1], shape[-2])]))
+    if array.shape not in allowed:
+        raise ValueError(
+            f"noise for a dictionary of shape {shape} must have one of the shapes {allowed}, "
+            f"not {array.shape}"
+        )
+    if jnp.iscomplexobj(array) and array.shape != allowed[-1]:
+        raise ValueError(f"noise variances must be real, not {array.dtype}")
+    return array
+
+
+def _check_rho(prior: Blocks) -> Array | None:
+    if prior.rho is None:
+        return None if prior.size == 1 else jnp.asarray(_FIRST_RHO)
+    if isinstance(prior.rho, Real) and prior.rho == 0:
+        return None
+    rho = as_array("rho", prior.rho)
+    if rho.shape or jnp.iscomplexobj(rho):
+        raise ValueError(f"rho must be one real number, not {rho.dtype} with shape {rho.shape}")
+    return rho
+
+
+def _working_dtype(*arrays: Array) -> np.dtype:
+    """JAX's promotion, with integers as its default float and nothing under 32 bits."""
+    return jnp.promote_types(jnp.result_type(*arrays, float), jnp.float32)

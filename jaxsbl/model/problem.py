@@ -1,0 +1,112 @@
+"""The problem as the solvers see it: free of units, with white noise and few columns of data."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsbl.linalg import abs2, epsilon, matmul
+from jaxsbl.model.priors import correlation_root, mix_blocks
+
+
+class Parameters(NamedTuple):
+    """What Σ = noise I + Σ_b γ_b Φ_b C(ρ) Φ_bᴴ depends on."""
+
+    gamma: Array
+    """Of shape (blocks,)."""
+    noise: Array
+    """Of shape (bins,)."""
+    rho: Array | None
+    """None where C = I."""
+
+    def take(self, blocks: Array) -> "Parameters":
+        """The parameters of `Problem.take`."""
+        return self._replace(gamma=self.gamma[blocks])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """A dictionary and its data.
+
+    The dictionary is whitened only as its columns are used. That spares a copy of the one large
+    array, and lets a batch of trials share it whatever their noise.
+    """
+
+    dictionary: Array
+    """The user's own, of shape (bins, sensors, atoms)."""
+    whitener: Array
+    """Takes the dictionary to the frame of ``data``; of shape (bins, sensors, sensors)."""
+    data: Array
+    """A root of the whitened S, of shape (bins, sensors, at most sensors)."""
+    size: int = field(metadata={"static": True})
+    snapshots: float = field(metadata={"static": True})
+    learn_rho: bool = field(default=False, metadata={"static": True})
+    learn_noise: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def sensors(self) -> int:
+        return self.dictionary.shape[1]
+
+    @property
+    def blocks(self) -> int:
+        return self.dictionary.shape[2] // self.size
+
+    @property
+    def is_complex(self) -> bool:
+        return jnp.iscomplexobj(self.data)
+
+    @property
+    def nats(self) -> float:
+        """The log-evidence that one unit of cost is worth."""
+        return self.snapshots if self.is_complex else self.snapshots / 2
+
+    @property
+    def rank(self) -> Array:
+        """The number of measured directions in each bin."""
+        return jnp.sum(jnp.any(self.whitener != 0, axis=-1), axis=-1, dtype=self.data.real.dtype)
+
+    @property
+    def power(self) -> Array:
+        """tr S in each bin."""
+        return jnp.sum(abs2(self.data), axis=(1, 2))
+
+    @property
+    def least_noise(self) -> Array:
+        """The noise below which rounding in the data would spoil q/s."""
+        return epsilon(self.data) * self.power
+
+    def columns(self, frame: Array | None, rho: Array | None) -> Array:
+        """The whitened atoms, in ``frame`` if given, with a root of C folded in so that C = I."""
+        transform = self.whitener if frame is None else matmul(frame, self.whitener)
+        columns = matmul(transform, self.dictionary.astype(self.data.dtype))
+        return columns if rho is None else mix_blocks(columns, correlation_root(self.size, rho))
+
+    def per_atom(self, values: Array) -> Array:
+        """Repeat a value of each block for its atoms."""
+        return jnp.repeat(values, self.size, axis=-1)
+
+    def per_block(self, values: Array) -> Array:
+        """Sum an array of shape (bins, rows, atoms) over all but the blocks."""
+        return values.sum(axis=(0, 1)).reshape(-1, self.size).sum(axis=1)
+
+    def take(self, blocks: Array) -> "Problem":
+        """The problem with only the listed blocks."""
+        atoms = (blocks[:, None] * self.size + jnp.arange(self.size)).ravel()
+        return replace(self, dictionary=jnp.take(self.dictionary, atoms, axis=2, mode="clip"))
+
+    def slice(self, start: Array, blocks: int) -> "Problem":
+        """The problem with only a run of blocks, moved back if it would pass the end."""
+        run = lax.dynamic_slice_in_dim(self.dictionary, start * self.size, blocks * self.size, 2)
+        return replace(self, dictionary=run)
+
+    def mask(self, keep: Array) -> "Problem":
+        """The problem with zeros in place of the blocks that are not kept."""
+        return replace(self, dictionary=jnp.where(self.per_atom(keep), self.dictionary, 0))
+
+    def whitened(self, frame: Array) -> "Problem":
+        """The problem in γ alone whose unit noise is the covariance that ``frame`` whitens."""
+        whitener, data = matmul(frame, self.whitener), matmul(frame, self.data)
+        return Problem(self.dictionary, whitener, data, self.size, self.snapshots)

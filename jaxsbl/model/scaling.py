@@ -1,0 +1,160 @@
+"""From a user's arrays to a `Problem` with entries near 1, and from its answer back."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsbl.linalg import (
+    Whitener,
+    abs2,
+    compress,
+    correlation_spectrum,
+    epsilon,
+    follow_root,
+    identity_like,
+    matmul,
+)
+from jaxsbl.model.inputs import Inputs
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.status import Status, first_fault
+from jaxsbl.model.whitening import (
+    is_covariance,
+    is_hermitian,
+    stored_precision,
+    whiten_covariance,
+    whiten_variances,
+)
+
+# A noise of 0 stands for this multiple of the least that the precision resolves.
+ZERO_NOISE = 4.0
+
+
+class Units(NamedTuple):
+    """What 1 means in a scaled problem. Variances divide by an amplitude twice, to stay in range."""
+
+    data: Array
+    source: Array
+    noise: Array
+    """The noise at level 1, in units of ``data`` squared, and in the user's form with bins."""
+    whitener: Whitener
+    """Of ``noise``."""
+
+    def scale_gamma(self, gamma: Array) -> Array:
+        return gamma / self.source / self.source
+
+    def user_gamma(self, gamma: Array) -> Array:
+        return gamma * self.source * self.source
+
+    def user_noise(self, level: Array) -> Array:
+        level = jnp.expand_dims(level, tuple(range(1, self.noise.ndim)))
+        return level * self.noise * self.data * self.data
+
+    def user_cost(self, cost: Array, problem: Problem) -> Array:
+        return cost + jnp.sum(self.whitener.log_det + 2 * problem.rank * jnp.log(self.data))
+
+
+class Scaled(NamedTuple):
+    """A problem, its parameters, its units, and what was wrong with the inputs, if anything."""
+
+    problem: Problem
+    parameters: Parameters
+    units: Units
+    status: Array
+
+
+def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
+    """Scale and whiten. Without ``gamma`` it is 0, and without a noise all the data is noise."""
+    gamma = jnp.zeros(inputs.blocks, inputs.real_dtype) if gamma is None else gamma
+    data_finite, noise_finite = _is_finite(inputs.data), _is_finite(inputs.noise)
+    rho_valid = inputs.rho is None or (inputs.rho >= 0) & (inputs.rho <= 1)
+    gamma_valid = jnp.all(jnp.isfinite(gamma) & (gamma >= 0))
+    # An invalid trial becomes a harmless one, or its NaN would reach the gradient of a whole batch.
+    inputs = replace(
+        inputs,
+        data=jnp.where(data_finite, inputs.data, 0),
+        noise=None if inputs.noise is None else jnp.where(noise_finite, inputs.noise, 1),
+    )
+    rho = None if inputs.rho is None or inputs.size == 1 else jnp.where(rho_valid, inputs.rho, 0)
+
+    atom_unit = _largest(inputs.dictionary).astype(inputs.real_dtype)
+    data_unit = _largest(inputs.data) ** (0.5 if inputs.is_covariance else 1)
+    if inputs.noise is not None:
+        data_unit = jnp.maximum(data_unit, jnp.sqrt(_largest(inputs.noise)))
+    atom_unit, data_unit = (jnp.where(unit == 0, 1, unit) for unit in (atom_unit, data_unit))
+
+    root, data_status = _data_root(inputs, data_unit)
+    level, noise, whitener, noise_valid = _split_noise(inputs, data_unit, root)
+    units = Units(data_unit, data_unit / atom_unit, noise, whitener)
+    frame = whitener.matrix.astype(root.dtype)
+    problem = Problem(
+        dictionary=inputs.add_bins(inputs.dictionary),
+        whitener=frame / atom_unit,
+        data=matmul(frame, root),
+        size=inputs.size,
+        snapshots=inputs.snapshots,
+        learn_rho=inputs.learn_rho,
+    )
+    status = first_fault(
+        (~_is_finite(inputs.dictionary), Status.BAD_DICTIONARY),
+        (~data_finite, Status.BAD_DATA),
+        (data_status != 0, data_status),
+        (~(noise_finite & noise_valid), Status.BAD_NOISE),
+        (jnp.logical_not(rho_valid), Status.BAD_RHO),
+        (~gamma_valid, Status.BAD_GAMMA),
+    )
+    gamma = units.scale_gamma(jnp.where(gamma_valid, gamma, 0))
+    return Scaled(problem, Parameters(gamma, level, rho), units, status)
+
+
+def _largest(array: Array) -> Array:
+    return jnp.max(jnp.abs(lax.stop_gradient(array).astype(jnp.result_type(array, float))))
+
+
+def _is_finite(array: Array | None) -> Array:
+    # XLA's maximum can skip a NaN, and isfinite of a large array would be stored.
+    if array is None:
+        return jnp.array(True)
+    return jnp.isfinite(jnp.sum(array, dtype=jnp.result_type(array, jnp.float32)))
+
+
+def _data_root(inputs: Inputs, unit: Array) -> tuple[Array, Array]:
+    """A root of S with at most as many columns as sensors, and a status."""
+    data = inputs.add_bins(inputs.data) / unit
+    if inputs.is_covariance:
+        covariance = data / unit
+        spectrum = correlation_spectrum(covariance)
+        fault = ~is_covariance(covariance, spectrum), Status.BAD_COVARIANCE
+        return follow_root(spectrum.root(), covariance), first_fault(fault)
+
+    samples = data.reshape(*data.shape[:2], -1)
+    bare = jnp.array(False)
+    if samples.shape[1] == samples.shape[2] > 1:
+        bare = is_hermitian(samples, jnp.abs(samples).max()) & jnp.any(samples != 0)
+    return compress(samples) / inputs.snapshots**0.5, first_fault((bare, Status.BARE_COVARIANCE))
+
+
+def _split_noise(inputs: Inputs, unit: Array, root: Array) -> tuple[Array, Array, Whitener, Array]:
+    """The noise as a level for each bin times a form, the form's whitener, and its validity."""
+    bins, sensors = root.shape[:2]
+    powers = jnp.sum(abs2(root), axis=-1)
+    resolution = ZERO_NOISE * epsilon(root) * powers
+    noise = powers.mean(axis=-1) if inputs.noise is None else inputs.noise / unit / unit
+
+    if inputs.noise is None or noise.ndim <= len(inputs.bin_shape):
+        level = jnp.where(noise == 0, resolution.sum(axis=-1), noise)
+        # A bin with neither data nor noise was not measured.
+        form = (level != 0).astype(level.dtype)
+        whitener = whiten_variances(jnp.broadcast_to(form[:, None], (bins, sensors)))
+        return jnp.where(level > 0, level, 1), form, whitener, jnp.all(noise >= 0)
+
+    noise, level = inputs.add_bins(noise), jnp.ones(bins, powers.dtype)
+    if noise.ndim == 2:
+        form = jnp.where(noise == 0, sensors * resolution, noise)
+        return level, form, whiten_variances(form), jnp.all(noise >= 0)
+
+    silent = jnp.all(noise == 0, axis=(1, 2), keepdims=True)
+    form = noise + silent * sensors * resolution[..., None] * identity_like(noise)
+    spectrum = correlation_spectrum(form, stored_precision(lax.stop_gradient(inputs.noise)))
+    return level, form, whiten_covariance(form, spectrum), is_covariance(form, spectrum)

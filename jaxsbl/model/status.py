@@ -1,0 +1,119 @@
+"""How a computation ended, and how a direct call reports that."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from functools import wraps
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsbl.linalg import single_threaded_lapack
+
+R = TypeVar("R")
+
+
+class Status(IntEnum):
+    """The outcome of one trial. ``Status(code).message`` says what to try next."""
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    STALLED = 2
+    NEEDS_64_BITS = 3
+    TOO_MANY_TO_PRUNE = 4
+    NEEDS_LOADING = 10
+    BAD_DICTIONARY = 20
+    BAD_DATA = 21
+    BARE_COVARIANCE = 22
+    BAD_COVARIANCE = 23
+    BAD_NOISE = 24
+    BAD_RHO = 25
+    BAD_GAMMA = 26
+    BAD_LOADING = 27
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_USE_64_BITS = "pass 64-bit inputs after jax.config.update('jax_enable_x64', True)"
+_MESSAGES = {
+    Status.CONVERGED: "converged",
+    Status.MAX_STEPS: "the solver ran out of steps: raise max_steps or tol, or use Newton()",
+    Status.STALLED: f"no step lowers the cost at this precision: raise tol, or {_USE_64_BITS}",
+    Status.NEEDS_64_BITS: (
+        "the noise is too small beside the data for this precision, and was raised to fit.noise: "
+        f"pass noise=0 to accept the smallest that it resolves, or {_USE_64_BITS}"
+    ),
+    Status.TOO_MANY_TO_PRUNE: (
+        "more blocks are significant than pruning holds, and the weakest were lost: use prune=False"
+    ),
+    Status.NEEDS_LOADING: (
+        "the covariance of the data is singular, as it is with fewer snapshots than sensors: "
+        "mvab needs loading, such as loading=0.05"
+    ),
+    Status.BAD_DICTIONARY: "dictionary must be finite",
+    Status.BAD_DATA: "data must be finite",
+    Status.BARE_COVARIANCE: (
+        "data is a square Hermitian matrix: pass a covariance as Covariance(matrix, snapshots)"
+    ),
+    Status.BAD_COVARIANCE: "data: a Covariance must be Hermitian and positive semidefinite",
+    Status.BAD_NOISE: (
+        "noise must be finite, and either non-negative variances or a Hermitian positive "
+        "semidefinite covariance"
+    ),
+    Status.BAD_RHO: "rho must lie in [0, 1], and be 0 for PCSBL: KCSBL handles correlated blocks",
+    Status.BAD_GAMMA: "gamma (init, for a fit) must be finite and non-negative",
+    Status.BAD_LOADING: "loading must be finite and non-negative",
+}
+
+
+def first_fault(*faults: tuple[ArrayLike, ArrayLike]) -> Array:
+    """The status of the first ``(happened, status)`` pair that happened, or 0."""
+    status = jnp.int32(Status.CONVERGED)
+    for happened, code in reversed(faults):
+        status = jnp.where(happened, jnp.int32(code), status)
+    return status
+
+
+def is_invalid(status: Array) -> Array:
+    """Whether the inputs had no meaning, so that the result has none."""
+    return status >= Status.BAD_DICTIONARY
+
+
+def blank_if_invalid(result: Any, status: Array) -> Any:
+    """Set every array of an invalid trial's result to NaN."""
+    return jax.tree.map(lambda x: jnp.where(is_invalid(status), jnp.nan, x), result)
+
+
+def raise_if_direct(result: Any, status: Array) -> Status | None:
+    """Raise for bad input in a direct call. Returns the status, or None under a transformation."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((result, status))):
+        return None
+    outcome = Status(int(status))
+    if outcome >= Status.NEEDS_LOADING:
+        raise ValueError(outcome.message)
+    return outcome
+
+
+def checked(kernel: Callable[..., tuple[R, Array]]) -> Callable[..., R]:
+    """Compile a function that returns a result and a status into one that returns the result.
+
+    Invalid values raise in a direct call, and give NaN under a transformation.
+    """
+
+    @jax.jit
+    @wraps(kernel)
+    def compiled(*args: Any) -> tuple[R, Array]:
+        result, status = kernel(*args)
+        return blank_if_invalid(result, status), status
+
+    def call(*args: Any) -> R:
+        with single_threaded_lapack():
+            result, status = compiled(*args)
+            raise_if_direct(result, status)
+        return result
+
+    return call

@@ -1,0 +1,123 @@
+"""What a solver is. To add one, subclass `Solver`, decorate it with `solver`, and write `update`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import ClassVar, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsbl.linalg import identity_like, safe_divide
+from jaxsbl.model.evidence import Evidence, evaluate, scan
+from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
+from jaxsbl.model.priors import Blocks
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.scaling import Scaled, scale
+from jaxsbl.model.status import blank_if_invalid, raise_if_direct
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True)
+def pytree(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass that passes through JAX's transformations."""
+    return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
+
+
+@pytree
+class State:
+    """A solver's position, for loops of one's own.
+
+    Attributes
+    ----------
+    gamma
+        The variance of each block, in the user's units. It is all that a step remembers.
+    """
+
+    gamma: Array
+    scaled: Scaled
+
+    def replace(self, *, gamma: ArrayLike) -> "State":
+        """The same problem at another γ."""
+        return replace(self, gamma=jnp.asarray(gamma, self.gamma.dtype))
+
+
+@dataclass(frozen=True)
+class Solver(ABC):
+    """A rule that lowers the cost.
+
+    Parameters
+    ----------
+    tol
+        Stop at this optimality.
+    max_steps
+        Stop, unconverged, after this many steps.
+    """
+
+    tol: ArrayLike
+    max_steps: ArrayLike
+
+    updates_rho: ClassVar[bool] = False
+    """Whether `update` learns ρ. If not, the driver does."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tol, Real) and not self.tol >= 0:
+            raise ValueError(f"tol must not be negative, but is {self.tol!r}")
+        steps = self.max_steps
+        if isinstance(steps, Real) and (not isinstance(steps, Integral) or steps < 0):
+            raise ValueError(f"max_steps must be a non-negative integer, not {steps!r}")
+
+    @abstractmethod
+    def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
+        """One step from ``parameters``, at which the evidence is ``evidence``."""
+
+    def start(self, problem: Problem, parameters: Parameters, given: bool) -> Array:
+        """The first γ. The one in ``parameters`` is the user's if ``given``, and otherwise 0."""
+        if given:
+            return parameters.gamma
+        strengths, _ = scan(problem, identity_like(problem.whitener), parameters.rho)
+        return uniform_gamma(problem, parameters, strengths)
+
+    def admit(self, scaled: Scaled) -> Scaled:
+        """Refuse a problem that this solver cannot take, by raising or by setting its status."""
+        return scaled
+
+    def init(
+        self,
+        dictionary: ArrayLike,
+        data: Data,
+        noise: ArrayLike,
+        prior: Blocks | None = None,
+        gamma: ArrayLike | None = None,
+    ) -> State:
+        """The state before the first step. The arguments are those of `jaxsbl.fit`."""
+        inputs = check_inputs(dictionary, data, noise, prior)
+        if noise is None or inputs.learn_rho:
+            raise ValueError("init needs values for noise and rho: only fit estimates them")
+        state = _init(self, inputs, None if gamma is None else check_gamma("gamma", gamma, inputs))
+        raise_if_direct(state, state.scaled.status)
+        return state
+
+    @jax.jit
+    def step(self, state: State) -> State:
+        """The state one step on."""
+        problem, parameters, units, _ = state.scaled
+        parameters = parameters._replace(gamma=units.scale_gamma(state.gamma))
+        parameters = self.update(problem, parameters, evaluate(problem, parameters))
+        return state.replace(gamma=units.user_gamma(parameters.gamma))
+
+
+@jax.jit
+def _init(solver: Solver, inputs: Inputs, gamma: Array | None) -> State:
+    scaled = solver.admit(scale(inputs, gamma))
+    if gamma is None:
+        gamma = scaled.units.user_gamma(solver.start(scaled.problem, scaled.parameters, False))
+    return State(blank_if_invalid(gamma, scaled.status), scaled)
+
+
+def uniform_gamma(problem: Problem, parameters: Parameters, strengths: Array) -> Array:
+    """The γ at which blocks of the given squared norms explain equal shares of the data's power."""
+    return safe_divide(jnp.sum(problem.power + parameters.noise) / problem.blocks, strengths)

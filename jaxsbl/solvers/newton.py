@@ -1,0 +1,111 @@
+"""The default solver: second-order steps on a working set, inside a pool, inside all the blocks."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsbl.linalg import abs2, adjoint, identity_like, matmul, safe_divide
+from jaxsbl.model.evidence import (
+    Evidence,
+    in_support,
+    optimality,
+    whiten_model,
+    whiten_roughly,
+    whitened_traces,
+)
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.solvers.base import Solver, pytree, uniform_gamma
+from jaxsbl.solvers.descent import descend
+from jaxsbl.solvers.driver import minimize
+from jaxsbl.solvers.selection import (
+    choose_pool,
+    choose_working_set,
+    largest,
+    pool_size,
+    support_capacity,
+    working_size,
+)
+
+_DENSE_STEPS = 6
+_STEPS_PER_WORKING_SET = 4
+_STEPS_PER_POOL = 20
+
+
+@pytree
+class Newton(Solver):
+    """A working-set Newton method. The cost never rises, and γ is exactly 0 off the support.
+
+    Each step scans every block, so one that was dropped can return, and then solves for the support
+    and the blocks that most want to join it. The start is a few steps of `MacKay` from a uniform γ,
+    which avoids the poor minima that a greedy start finds when snapshots are few.
+    """
+
+    tol: ArrayLike = 1e-3
+    max_steps: ArrayLike = 500
+
+    def start(self, problem: Problem, parameters: Parameters, given: bool) -> Array:
+        gamma = parameters.gamma
+        if pool_size(problem) < problem.blocks:
+            # From γ = 0, the first step makes a dense start within its pool.
+            fresh = jnp.zeros_like(gamma)
+        else:
+            fresh = _dense_start(problem, parameters)
+        # A dense γ would leave through the working set a few blocks at a time.
+        sparse = jnp.count_nonzero(gamma) <= max(
+            support_capacity(problem) // 2, working_size(problem)
+        )
+        return jnp.where(sparse, gamma, fresh) if given else fresh
+
+    def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
+        if pool_size(problem) < problem.blocks:
+            blocks = choose_pool(problem, parameters.gamma, evidence)
+            gamma = self._solve_pool(problem, parameters, blocks)
+        else:
+            everything = working_size(problem) == problem.blocks
+            blocks = (
+                jnp.arange(problem.blocks)
+                if everything
+                else choose_working_set(problem, parameters, evidence)
+            )
+            # Polishing a set that the next scan will change is wasted.
+            gap = optimality(parameters.gamma, evidence.s, evidence.q)
+            tol = jnp.maximum(self.tol / 2, 0 if everything else jnp.minimum(gap, 1) / 10)
+            columns = problem.take(blocks).columns(evidence.frame, parameters.rho)
+            data = matmul(evidence.frame, problem.data)
+            gamma = descend(
+                problem, columns, data, parameters.gamma[blocks], tol, _STEPS_PER_WORKING_SET
+            )
+        return parameters._replace(gamma=parameters.gamma.at[blocks].set(gamma))
+
+    def _solve_pool(self, problem: Problem, parameters: Parameters, pool: Array) -> Array:
+        """The best γ for the pool, with any support outside it counted as noise."""
+        outside = parameters._replace(gamma=parameters.gamma.at[pool].set(0))
+        inside = problem.take(pool).whitened(whiten_model(problem, outside).matrix)
+        start = Parameters(parameters.gamma[pool], jnp.ones_like(parameters.noise), parameters.rho)
+        gamma = lax.cond(
+            jnp.any(parameters.gamma > 0), lambda: start.gamma, lambda: _dense_start(inside, start)
+        )
+        solver = Newton(self.tol / 2, _STEPS_PER_POOL)
+        return minimize(solver, inside, start._replace(gamma=gamma)).parameters.gamma
+
+
+def _dense_start(problem: Problem, parameters: Parameters) -> Array:
+    """The leading blocks after a few rough steps of MacKay's rule, from γ or else from uniform."""
+    columns = problem.columns(None, parameters.rho)
+    noise = parameters.noise[:, None, None] * identity_like(problem.whitener)
+
+    def step(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        gamma = carry[0]
+        signal = matmul(columns * problem.per_atom(gamma), adjoint(columns))
+        frame = whiten_roughly(noise + signal)[0].matrix
+        s, q = whitened_traces(problem, matmul(frame, columns), matmul(frame, problem.data))
+        return gamma * safe_divide(q, s), gamma * q * in_support(gamma, s, q)
+
+    uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
+    gamma = jnp.where(jnp.any(parameters.gamma > 0), parameters.gamma, uniform)
+    gamma, share = lax.fori_loop(0, _DENSE_STEPS, step, (gamma, jnp.zeros_like(gamma)))
+    gamma, size = jnp.where(share > 0, gamma, 0), working_size(problem)
+    if size == problem.blocks:
+        return gamma
+    leaders = largest(share, 3 * size // 4)
+    return jnp.zeros_like(gamma).at[leaders].set(gamma[leaders])

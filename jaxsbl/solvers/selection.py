@@ -1,0 +1,66 @@
+"""Choosing the blocks that `Newton` works on. Sizes follow from shapes, so they are static."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsbl.model.curvature import coherence
+from jaxsbl.model.evidence import Evidence
+from jaxsbl.model.problem import Parameters, Problem
+
+# Of two candidates more coherent than this, only the better enters.
+_TWINS = 0.8
+
+
+def working_size(problem: Problem) -> int:
+    """Blocks in a working set: enough for a usual support, in a step that costs about as Σ does."""
+    sensors = problem.sensors
+    blocks = max(min(max(3 * sensors, 16), 192), sensors)
+    return min(problem.blocks, blocks, max(4, 4 * blocks // problem.size))
+
+
+def pool_size(problem: Problem) -> int:
+    """Blocks in a pool: all of them, unless that saves most of the work of a scan."""
+    pool = max(4096 // problem.size, 8 * working_size(problem))
+    return pool if problem.blocks > 2 * pool else problem.blocks
+
+
+def support_capacity(problem: Problem) -> int:
+    """Blocks that pruning and derivatives can hold at once."""
+    freedom = len(problem.data) * problem.sensors**2
+    return min(problem.blocks, max(freedom, 16), 4 * working_size(problem))
+
+
+def largest(values: Array, count: int) -> Array:
+    """The indices of the largest values, in descending order of value."""
+    return lax.top_k(values.astype(jnp.float32), count)[1]
+
+
+def choose_pool(problem: Problem, gamma: Array, evidence: Evidence) -> Array:
+    """The support and the blocks with the highest q/s, ascending.
+
+    In a coherent dictionary those all crowd round the strongest source at first, so while there is
+    no support an even spread takes its place.
+    """
+    size, ratio = pool_size(problem), evidence.ratio
+    spread = jnp.arange(problem.blocks) % (2 * problem.blocks // size + 1) == 0
+    held = jnp.where(jnp.any(gamma > 0), gamma > 0, spread)
+    # A support too large for the pool takes turns, least stationary first.
+    urgency = jnp.where(jnp.count_nonzero(held) > 3 * size // 4, 1 + jnp.abs(ratio - 1), jnp.inf)
+    return jnp.sort(largest(jnp.where(held, urgency, ratio), size))
+
+
+def choose_working_set(problem: Problem, parameters: Parameters, evidence: Evidence) -> Array:
+    """The support, and the worst violators of which no two are near-parallel after whitening."""
+    size, active, excess = working_size(problem), parameters.gamma > 0, evidence.ratio - 1
+    candidates = largest(jnp.where(active, -jnp.inf, excess), min(2 * size, problem.blocks))
+    columns = problem.take(candidates).columns(evidence.frame, parameters.rho)
+    shadowed = jnp.tril(coherence(columns, problem.size) > _TWINS, -1).any(axis=1)
+    entering = ~shadowed & ~active[candidates] & (excess[candidates] > 0)
+
+    # A support too large for the set takes turns, least stationary first, and always leaves room.
+    # Places left over go to the blocks that are just short of violating.
+    first_eighth = jnp.cumsum(entering) <= max(1, size // 8)
+    tier = jnp.where(active, 2, jnp.where(excess > 0, -1, 0))
+    tier = tier.at[candidates].add(entering * jnp.where(first_eighth, 4, 2))
+    urgency = jnp.where(active, jnp.abs(excess), excess)
+    return largest(4 * tier + jnp.arctan(urgency), size)
