@@ -44,7 +44,7 @@ def differentiable(
 def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     problem, _, solution = primals
     parameters, cost = differentiable(*primals)
-    blocks = leading_blocks(problem, solution)
+    blocks = leading_blocks(solution, support_capacity(problem))
     local = parameters.take(blocks)
     leaders, moving_leaders = jax.jvp(
         lambda problem: problem.take(blocks), primals[:1], tangents[:1]

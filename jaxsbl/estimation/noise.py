@@ -8,7 +8,6 @@ the noise. Otherwise it is what the significant blocks leave unexplained.
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import gammaln
@@ -17,31 +16,35 @@ from jax.typing import ArrayLike
 from jaxsbl.estimation.implicit import differentiable
 from jaxsbl.estimation.pruning import gains_and_coupling, leading_blocks, weakest
 from jaxsbl.estimation.subspace import eigenvalue_rounding, split_subspaces, tail_noise
-from jaxsbl.linalg import sequential_on_cpu
+from jaxsbl.linalg import select, sequential_on_cpu
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE
-from jaxsbl.solvers.driver import Solution, minimize
+from jaxsbl.solvers.driver import Solution, minimize, unsolved
 from jaxsbl.solvers.newton import Newton
-from jaxsbl.solvers.selection import support_capacity
+from jaxsbl.solvers.selection import working_size
 
 # Eigenvalues are trusted when at least this many, and more than half of them, are alike.
 _LEAST_WHITE = 5
 # With fewer snapshots than this and than half the sensors, many sources can look like noise.
 _ENOUGH_SNAPSHOTS = 32
 
-# The search starts this far below the data's power, so that it sees every source.
-_FIRST_NOISE = 1e-4
-_MAX_PASSES = 4
-_LOOSE = Newton(tol=0.02, max_steps=8)
+# The search starts this far below the data's power, and falls by this factor until it is below
+# its own estimate.
+_FIRST_NOISE, _DESCENT = 0.1, 30
+_MAX_PASSES = 6
+_LOOSE = Newton(tol=0.05, max_steps=6)
+_POLISHING_STEPS = 100
 # The share of the support that one elimination may drop.
 _DROPPED = 0.2
+# What a block must earn for its γ, in log-evidence, beyond the cost of naming it.
+_PRICE = 1.0
 
 
 class _Model(NamedTuple):
-    """A few blocks, their parameters, and their log-evidence less the cost of naming them."""
+    """A few blocks, their solution, and its log-evidence less a penalty for their number."""
 
     blocks: Array
-    parameters: Parameters
+    solution: Solution
     score: Array
 
 
@@ -68,49 +71,54 @@ def _search_unless(
     skip: Array, problem: Problem, parameters: Parameters, tol: ArrayLike
 ) -> tuple[Array, Solution]:
     """The best-scoring support, and the maximum of its evidence in γ and the noise together."""
-    blocks = jnp.arange(support_capacity(problem), dtype=jnp.int32)
     empty = parameters._replace(gamma=jnp.zeros_like(parameters.gamma))
-    best = _Model(blocks, empty.take(blocks), jnp.array(-jnp.inf, parameters.noise.dtype))
+    blocks = jnp.arange(working_size(problem), dtype=jnp.int32)
+    nothing = _Model(blocks, unsolved(empty.take(blocks)), jnp.array(-jnp.inf, empty.noise.dtype))
 
-    # Blocks fitted at too low a noise are displaced by those that fit the noise, so go round again
-    # from just below the estimate while that helps.
+    # A fit at too high a noise misses sources, and at too low a noise it displaces them.
     def search(carry: tuple) -> tuple:
         best, noise, passes, _ = carry
         start = empty._replace(noise=jnp.maximum(noise, ZERO_NOISE * problem.least_noise))
         start = start._replace(gamma=_LOOSE.start(problem, start, False))
         generous = minimize(_LOOSE, replace(problem, learn_rho=False), start)
-        better = _eliminate(problem, leading_blocks(problem, generous), generous.parameters, best)
-        return better, better.parameters.noise / 2, passes + 1, better.score > best.score + 1
+        blocks = leading_blocks(generous, working_size(problem))
+        model = _eliminate(problem, nothing._replace(blocks=blocks), generous.parameters, tol)
+        improved = model.score > best.score + 1
+        best = _better(model, best)
+        below = best.solution.parameters.noise / 2
+        return best, jnp.where(below < noise, below, noise / _DESCENT), passes + 1, improved
 
-    carry = best, _FIRST_NOISE * parameters.noise, 0, ~skip
+    carry = nothing, _FIRST_NOISE * parameters.noise, 0, ~skip
     best = lax.while_loop(lambda carry: carry[3] & (carry[2] < _MAX_PASSES), search, carry)[0]
-    polish = Newton(tol, jnp.where(skip, 0, 100))
-    return best.blocks, _refit(polish, problem.take(best.blocks), best.parameters)
+    return best.blocks, best.solution
 
 
-def _refit(solver: Newton, leaders: Problem, parameters: Parameters) -> Solution:
-    return minimize(
-        solver, replace(leaders.mask(parameters.gamma > 0), learn_noise=True), parameters
-    )
-
-
-def _eliminate(problem: Problem, blocks: Array, parameters: Parameters, best: _Model) -> _Model:
-    """Drop the weakest blocks until none is left. Returns the best model met, or ``best``."""
-    leaders = problem.take(blocks)
+def _eliminate(problem: Problem, best: _Model, parameters: Parameters, tol: ArrayLike) -> _Model:
+    """Drop the weakest of ``best.blocks`` until none is left, and polish the best model met."""
+    leaders = replace(problem.take(best.blocks), learn_noise=True)
 
     def thin(carry: tuple) -> tuple:
-        best, parameters, _ = carry
-        refit = _refit(_LOOSE, leaders, parameters)
-        parameters = refit.parameters
-        count = jnp.count_nonzero(parameters.gamma).astype(refit.cost.dtype)
-        # Every size of support is equally likely beforehand, so naming one costs log C(all, count).
-        naming = -gammaln(count + 1) - gammaln(problem.blocks - count + 1)
-        model = _Model(blocks, parameters, -problem.nats * refit.cost - naming)
-        best = jax.tree.map(lambda a, b: jnp.where(model.score > best.score, a, b), model, best)
+        best, parameters, polishing, _ = carry
+        polish = Newton(tol, _POLISHING_STEPS)
+        kept = leaders.mask(parameters.gamma > 0)
+        refit = minimize(select(polishing, polish, _LOOSE), kept, parameters)
+        gamma = refit.parameters.gamma
+        count = jnp.count_nonzero(gamma).astype(gamma.dtype)
+        # Naming a support costs log C(blocks, count), here without its constant.
+        penalty = _PRICE * count - gammaln(count + 1) - gammaln(problem.blocks - count + 1)
+        model = _Model(best.blocks, refit, -problem.nats * refit.cost - penalty)
+        best = select(polishing, model, _better(model, best))
 
-        gains, coupled = gains_and_coupling(leaders, parameters)
+        gains, coupled = gains_and_coupling(leaders, refit.parameters)
         cut = jnp.sort(gains)[(_DROPPED * count).astype(int)]
         dropped = weakest(gains, coupled, (gains <= cut) & (gains < jnp.inf))
-        return best, parameters._replace(gamma=parameters.gamma * ~dropped), dropped.any()
+        thinner = refit.parameters._replace(gamma=jnp.where(dropped, 0, gamma))
+        following = select(dropped.any(), thinner, best.solution.parameters)
+        return best, following, ~dropped.any(), polishing
 
-    return lax.while_loop(lambda carry: carry[2], thin, (best, parameters.take(blocks), True))[0]
+    carry = best, parameters.take(best.blocks), False, False
+    return lax.while_loop(lambda carry: ~carry[3], thin, carry)[0]
+
+
+def _better(model: _Model, other: _Model) -> _Model:
+    return select(model.score > other.score, model, other)

@@ -22,11 +22,11 @@ _FALSE_ALARMS = 0.025
 _COUPLED = 0.1
 
 
-def leading_blocks(problem: Problem, solution: Solution) -> Array:
-    """As many blocks as `support_capacity` allows: the support first, and the strongest of it."""
-    gamma, capacity = solution.parameters.gamma, support_capacity(problem)
-    if capacity == problem.blocks:
-        return jnp.arange(capacity)
+def leading_blocks(solution: Solution, capacity: int) -> Array:
+    """``capacity`` blocks: the support first, and the strongest of it."""
+    gamma = solution.parameters.gamma
+    if capacity == len(gamma):
+        return jnp.arange(capacity, dtype=jnp.int32)
     supported = in_support(gamma, solution.s, solution.q)
     return largest(jnp.arctan(gamma * solution.s) + 2 * supported, capacity)
 
@@ -35,7 +35,7 @@ def prune(problem: Problem, solution: Solution, tol: ArrayLike) -> Solution:
     """Drop the weakest insignificant blocks and refit, until every block left is significant."""
     # Under noise alone, twice a block's gain is the square of the positive part of a normal.
     threshold = NormalDist().inv_cdf(_FALSE_ALARMS / problem.blocks) ** 2 / 2
-    blocks = leading_blocks(problem, solution)
+    blocks = leading_blocks(solution, support_capacity(problem))
     leaders = problem.take(blocks)
 
     def thin(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:

@@ -14,6 +14,7 @@ from jaxsbl.linalg.products import (
     matvec,
     safe_divide,
     safe_sqrt,
+    select,
 )
 from jaxsbl.linalg.roots import (
     Spectrum,
@@ -50,6 +51,7 @@ __all__ = [
     "pseudo_inverse",
     "safe_divide",
     "safe_sqrt",
+    "select",
     "sequential_on_cpu",
     "single_threaded_lapack",
     "solve_positive",

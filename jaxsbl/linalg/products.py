@@ -1,10 +1,14 @@
 """Products and elementwise helpers."""
 
 from functools import partial
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
+
+T = TypeVar("T")
 
 # A GPU would otherwise round float32 factors to 10 bits.
 _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -66,6 +70,11 @@ def identity_like(a: Array) -> Array:
 def epsilon(a: Array) -> float:
     """The relative rounding error of ``a``'s dtype."""
     return float(jnp.finfo(a.dtype).eps)
+
+
+def select(condition: ArrayLike, chosen: T, otherwise: T) -> T:
+    """``jnp.where`` over two pytrees of one structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
 def safe_divide(numerator: ArrayLike, denominator: Array) -> Array:

@@ -7,7 +7,6 @@ below the rounding error of the cost itself.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -24,6 +23,7 @@ from jaxsbl.linalg import (
     matvec,
     safe_divide,
     safe_sqrt,
+    select,
     solve_positive,
 )
 from jaxsbl.model.curvature import curvature
@@ -76,7 +76,7 @@ def descend(
         trial, change = _move(problem, search.point, step)
         lower = change < 0
         return _Search(
-            point=jax.tree.map(lambda new, old: jnp.where(lower, new, old), trial, search.point),
+            point=select(lower, trial, search.point),
             damping=jnp.where(
                 lower,
                 jnp.maximum(search.damping / _DAMPING_FACTOR, 10 * epsilon(gamma)),

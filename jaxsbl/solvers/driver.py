@@ -27,6 +27,12 @@ class Solution(NamedTuple):
     status: Array
 
 
+def unsolved(start: Parameters) -> Solution:
+    """A solution before its first evaluation."""
+    unknown, blank = jnp.array(jnp.nan, start.gamma.dtype), jnp.zeros_like(start.gamma)
+    return Solution(start, unknown, unknown, blank, blank, jnp.int32(0), jnp.int32(_RUNNING))
+
+
 def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
     """Step until the optimality meets the tolerance, the steps run out, or nothing moves."""
 
@@ -56,6 +62,4 @@ def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
         steps = solution.steps + (status == _RUNNING)
         return Solution(moved, evidence.cost, gap, evidence.s, evidence.q, steps, status)
 
-    unknown, blank = jnp.array(jnp.nan, start.gamma.dtype), jnp.zeros_like(start.gamma)
-    first = Solution(start, unknown, unknown, blank, blank, jnp.int32(0), jnp.int32(_RUNNING))
-    return lax.while_loop(lambda solution: solution.status == _RUNNING, advance, first)
+    return lax.while_loop(lambda solution: solution.status == _RUNNING, advance, unsolved(start))

@@ -19,6 +19,7 @@ from jaxsbl.linalg import (
     identity_like,
     inner,
     matmul,
+    select,
     solve_positive,
 )
 from jaxsbl.model.evidence import covariance_of_support
@@ -73,7 +74,7 @@ def step_shared(
         unmeasured = (problem.sensors - problem.rank) * jnp.log(trial.noise / parameters.noise)
         lower_cost = jnp.sum(change.log_det - unmeasured) + misfit < rounding
         moved = Whitener(matmul(change.matrix, whitener.matrix), whitener.log_det + change.log_det)
-        best = jax.tree.map(lambda a, b: jnp.where(lower_cost, a, b), (trial, moved), carry[0])
+        best = select(lower_cost, (trial, moved), carry[0])
         return best, ~lower_cost, carry[2] + 1
 
     carry = (parameters, whitener), gap > tol, 0
