@@ -120,7 +120,7 @@ def music(dictionary: ArrayLike, data: Data, sources: int | None = None) -> Arra
         As for `fit`, with white noise. On `model_covariance` this is RVM-MUSIC, which resolves
         coherent sources.
     sources
-        The dimension of the signal subspace. By default the eigenvalues decide, and give at least 1.
+        The dimension of the signal subspace. By default the eigenvalues decide (at least 1).
 
     Returns
     -------
@@ -215,7 +215,7 @@ def _with_noise(inputs: Inputs) -> Scaled:
 
 
 def _unit_gain(inputs: Inputs, scaled: Scaled, frame: Array) -> Beamformer:
-    """The filters that pass their own block whole, and least of the covariance ``frame`` whitens."""
+    """Filters that pass their own block whole, and least of the covariance ``frame`` whitens."""
     problem = scaled.problem
     columns = problem.columns(frame, None)
     if problem.size == 1:

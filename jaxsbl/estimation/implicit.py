@@ -129,7 +129,7 @@ def has_derivative(problem: Problem, solution: Solution) -> Array:
 
 @jax.custom_jvp
 def trusted_if(values: Any, trusted: Array, status: Array) -> Any:
-    """``values``, with NaN derivatives unless trusted. A zero cotangent still gives exactly zero."""
+    """``values``, with NaN derivatives unless trusted. A zero cotangent still gives exactly 0."""
     return values
 
 

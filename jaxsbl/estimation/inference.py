@@ -42,7 +42,7 @@ class Posterior:
 
 
 def posterior(dictionary: ArrayLike, data: Data, fit: Fit) -> Posterior:
-    """The posterior of the amplitudes under a fit, for the data that was fitted or for other data."""
+    """The posterior of the amplitudes under a fit, for the fitted data or for other data."""
     return _posterior(*check_fitted(dictionary, data, fit))
 
 
@@ -61,7 +61,7 @@ def cost(
 
 
 def model_covariance(dictionary: ArrayLike, fit: Fit) -> Covariance:
-    """The fitted Σ = noise + Σ_b γ_b Φ_b C Φ_bᴴ: the data's covariance were sources uncorrelated."""
+    """The fitted Σ = noise + Σ_b γ_b Φ_b C Φ_bᴴ: what S would be were sources uncorrelated."""
     atoms = check_dictionary(dictionary)
     silence = jnp.zeros(atoms.shape[:-1], jnp.float32)
     return Covariance(_model_covariance(*check_fitted(atoms, silence, fit)), fit.snapshots)
@@ -97,8 +97,8 @@ def _variance(
     prior = problem.per_atom(parameters.gamma)
     explained = abs2(filters).sum(axis=1)
 
-    # Prior less explained loses every digit for the atoms that the data pins down. Their variance is
-    # also their filter's mean square error: noise passed, plus signal leaked or lost.
+    # Prior less explained loses every digit for the atoms that the data pins down. Their variance
+    # is also their filter's mean square error: noise passed, plus signal leaked or lost.
     shares = lax.stop_gradient(explained / jnp.where(prior > 0, prior, 1))
     pinned = lax.top_k(shares, min(problem.sensors, len(prior)))[1]
     chosen = adjoint(jnp.take_along_axis(filters, pinned[:, None, :], axis=2))

@@ -77,7 +77,7 @@ def prune(problem: Problem, solution: Solution, tol: ArrayLike) -> Solution:
 
 
 def gains_and_coupling(problem: Problem, parameters: Parameters) -> tuple[Array, Array]:
-    """The log-evidence lost by dropping each block alone (inf off the support), and who is coupled."""
+    """The log-evidence lost by dropping each block (inf off the support), and who is coupled."""
     frame = whiten_model(problem, parameters).matrix
     columns = problem.columns(frame, parameters.rho) * problem.per_atom(jnp.sqrt(parameters.gamma))
     rows = adjoint(columns).reshape(len(frame), problem.blocks, problem.size, problem.sensors)

@@ -44,7 +44,7 @@ def tail_noise(problem: Problem, split: Subspaces) -> Array:
 
 
 def eigenvalue_rounding(data: Array, is_covariance: bool) -> float:
-    """Relative rounding in the eigenvalues of S. Snapshots hold twice the digits of a covariance."""
+    """Relative rounding in the eigenvalues of S, of which snapshots hold twice the digits."""
     return 8 * epsilon(data) if is_covariance else (16 * epsilon(data)) ** 2
 
 

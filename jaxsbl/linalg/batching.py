@@ -9,18 +9,17 @@ for the thread that the other holds. An unbatched call never waits.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import scipy.linalg  # noqa: F401  Loads the LAPACK that JAX calls, for threadpoolctl to find.
 from jax import lax
 from threadpoolctl import ThreadpoolController
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def sequential_on_cpu(function: Callable[P, R]) -> Callable[P, R]:
+def sequential_on_cpu(function: Callable[..., R]) -> Callable[..., R]:
     """Make ``vmap`` of a function of pytrees a loop on a CPU. Derivatives stop at its inputs."""
     batchable = jax.custom_batching.custom_vmap(function)
 
@@ -32,7 +31,8 @@ def sequential_on_cpu(function: Callable[P, R]) -> Callable[P, R]:
 
         def member(run: Callable, rows: list) -> Any:
             pairs = zip(rows, leaves, strict=True)
-            return run(*structure.unflatten(leaf if row is None else row for row, leaf in pairs))
+            own = [leaf if row is None else row for row, leaf in pairs]
+            return run(*jax.tree.unflatten(structure, own))
 
         if size == 1:
             only = member(batchable, jax.tree.map(lambda stack: stack[0], stacks))

@@ -104,7 +104,7 @@ def follow_root(root: Array, matrix: Array) -> Array:
 
 
 @follow_root.defjvp
-def _root_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, ...]:
+def _root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     root, matrix = follow_root(*primals), primals[1]
     dual = matmul(pseudo_inverse(matrix), root)
     change = matmul(tangents[1], dual)

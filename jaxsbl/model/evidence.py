@@ -123,7 +123,7 @@ def covariance_of_support(problem: Problem, parameters: Parameters, frame: Array
 
 
 def whiten_roughly(matrix: Array, shifted: ArrayLike = True) -> tuple[Whitener, Array]:
-    """Whiten ``matrix`` plus a shift of its diagonal that keeps rounding from failing. Returns both."""
+    """A whitener of ``matrix`` + shift I, and the shift, which keeps rounding from failing."""
     shift = jnp.where(shifted, 4 * epsilon(matrix) * diagonal(matrix).sum(axis=-1), 0)
     return cholesky_whitener(matrix + shift[:, None, None] * identity_like(matrix)), shift
 

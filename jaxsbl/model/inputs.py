@@ -1,4 +1,4 @@
-"""What users pass, checked for shape and brought to one layout. Values are checked when compiled."""
+"""What users pass, checked for shape and brought to one layout. `scaling` checks the values."""
 
 import math
 from dataclasses import dataclass, field

@@ -32,7 +32,7 @@ ZERO_NOISE = 4.0
 
 
 class Units(NamedTuple):
-    """What 1 means in a scaled problem. Variances divide by an amplitude twice, to stay in range."""
+    """What 1 means in a scaled problem. Variances divide by amplitudes twice, to stay in range."""
 
     data: Array
     source: Array

@@ -1,4 +1,4 @@
-"""What a solver is. To add one, subclass `Solver`, decorate it with `solver`, and write `update`."""
+"""What a solver is. To add one, subclass `Solver`, decorate it with `pytree`, write `update`."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace

@@ -92,7 +92,7 @@ def _rescale(problem: Problem, parameters: Parameters, factors: Array) -> Parame
 def _derivatives(
     problem: Problem, parameters: Parameters, frame: Array, data: Array
 ) -> tuple[Array, Array, Array]:
-    """The gradient, Fisher information and Hessian in the factors, with Σ taken as linear in them."""
+    """The gradient, Fisher information and Hessian in the factors, taking Σ as linear in them."""
     noise = parameters.noise[:, None, None] * gram(frame)
     signal = identity_like(noise) - noise
     noise *= jnp.any(problem.whitener != 0, axis=-1, keepdims=True)
