@@ -7,7 +7,7 @@ demo: .venv/.demo
 	$(BIN)/python -m jaxsbl.demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses=2
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -9,6 +9,9 @@ import pytest
 
 RECORDINGS = Path(__file__).parents[2] / "shared" / "data"
 
+# The tests compile hundreds of programs, and run most of them once.
+jax.config.update("jax_disable_most_optimizations", True)
+
 
 @pytest.fixture
 def rng():

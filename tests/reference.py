@@ -10,12 +10,12 @@ def adjoint(matrix):
 
 
 def sample_covariance(data):
-    data = np.asarray(data, np.result_type(data, float)).reshape(len(data), -1)
+    data = np.asarray(data).reshape(len(data), -1) * np.float64(1)
     return data @ adjoint(data) / data.shape[1]
 
 
 def noise_covariance(noise, sensors):
-    noise = np.asarray(noise, np.result_type(noise, float))
+    noise = np.asarray(noise) * np.float64(1)
     return noise if noise.ndim == 2 else np.eye(sensors) * noise
 
 

@@ -54,7 +54,11 @@ class Spectrum(NamedTuple):
 
 def correlation_spectrum(matrix: Array, precision: Array | None = None) -> Spectrum:
     """Decompose a positive semidefinite matrix, whose entries have relative error ``precision``."""
-    deviations = safe_sqrt(diagonal(lax.stop_gradient(matrix)))
+    return _spectrum(matrix, diagonal(matrix), precision)
+
+
+def _spectrum(matrix: Array, variances: Array, precision: Array | None = None) -> Spectrum:
+    deviations = safe_sqrt(lax.stop_gradient(variances))
     scales = safe_divide(1, deviations)
     values, vectors = eigh(scales[..., None] * matrix * scales[..., None, :])
     error = epsilon(matrix) if precision is None else precision
@@ -91,8 +95,13 @@ def _whitener_jvp(primals: tuple, tangents: tuple) -> tuple[Whitener, Whitener]:
 
 
 def pseudo_inverse(matrix: Array) -> Array:
-    """A generalised inverse of a positive semidefinite matrix."""
-    spectrum = correlation_spectrum(matrix)
+    """The Moore-Penrose inverse of a positive semidefinite matrix whose rows share one unit."""
+    variances = diagonal(matrix)
+    common = jnp.broadcast_to(variances.mean(axis=-1, keepdims=True), variances.shape)
+    return _inverse(matrix, _spectrum(matrix, common))
+
+
+def _inverse(matrix: Array, spectrum: Spectrum) -> Array:
     whitener = Whitener(spectrum.whitener(), spectrum.log_det())
     return gram(adjoint(follow_whitener(whitener, matrix).matrix))
 
@@ -106,7 +115,7 @@ def follow_root(root: Array, matrix: Array) -> Array:
 @follow_root.defjvp
 def _root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     root, matrix = follow_root(*primals), primals[1]
-    dual = matmul(pseudo_inverse(matrix), root)
+    dual = matmul(_inverse(matrix, correlation_spectrum(matrix)), root)
     change = matmul(tangents[1], dual)
     return root, change - 0.5 * matmul(root, matmul(adjoint(dual), change))
 

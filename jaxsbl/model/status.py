@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import IntEnum
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -32,6 +32,8 @@ class Status(IntEnum):
     BAD_RHO = 25
     BAD_GAMMA = 26
     BAD_LOADING = 27
+    BAD_GEOMETRY = 28
+    BAD_SCENE = 29
 
     @property
     def message(self) -> str:
@@ -67,6 +69,14 @@ _MESSAGES = {
     Status.BAD_RHO: "rho must lie in [0, 1], and be 0 for PCSBL: KCSBL handles correlated blocks",
     Status.BAD_GAMMA: "gamma (init, for a fit) must be finite and non-negative",
     Status.BAD_LOADING: "loading must be finite and non-negative",
+    Status.BAD_GEOMETRY: (
+        "positions and angles must be finite, wavelength and distance positive, and no source may "
+        "sit on a sensor"
+    ),
+    Status.BAD_SCENE: (
+        "power must be finite and non-negative, correlation in [0, 1], snr a number of decibels, "
+        "and snapshots positive"
+    ),
 }
 
 
@@ -98,21 +108,22 @@ def raise_if_direct(result: Any, status: Array) -> Status | None:
     return outcome
 
 
-def checked(kernel: Callable[..., tuple[R, Array]]) -> Callable[..., R]:
+def checked(kernel: Callable[..., tuple[R, Array]], static: str | tuple = ()) -> Callable[..., R]:
     """Compile a function that returns a result and a status into one that returns the result.
 
-    Invalid values raise in a direct call, and give NaN under a transformation.
+    Invalid values raise in a direct call, and give NaN under a transformation. ``static`` names the
+    keyword arguments that are not arrays.
     """
 
-    @jax.jit
+    @partial(jax.jit, static_argnames=static)
     @wraps(kernel)
-    def compiled(*args: Any) -> tuple[R, Array]:
-        result, status = kernel(*args)
+    def compiled(*args: Any, **options: Any) -> tuple[R, Array]:
+        result, status = kernel(*args, **options)
         return blank_if_invalid(result, status), status
 
-    def call(*args: Any) -> R:
+    def call(*args: Any, **options: Any) -> R:
         with single_threaded_lapack():
-            result, status = compiled(*args)
+            result, status = compiled(*args, **options)
             raise_if_direct(result, status)
         return result
 

@@ -26,7 +26,10 @@ from jaxsbl.solvers.selection import (
     working_size,
 )
 
-_DENSE_STEPS = 6
+_DENSE_STEPS = 8
+# MacKay's rule alone gives up on weak sources too soon. So the start adds this share of the uniform
+# γ back after each step, and less each time.
+_FIRST_FLOOR, _FLOOR_DECAY = 0.5, 0.6
 _STEPS_PER_WORKING_SET = 4
 _STEPS_PER_POOL = 20
 
@@ -90,20 +93,21 @@ class Newton(Solver):
 
 
 def _dense_start(problem: Problem, parameters: Parameters) -> Array:
-    """The leading blocks after a few rough steps of MacKay's rule, from γ or else from uniform."""
+    """The leading blocks after a few rough steps of MacKay's rule, from γ plus a uniform floor."""
     columns = problem.columns(None, parameters.rho)
     noise = parameters.noise[:, None, None] * identity_like(problem.whitener)
 
-    def step(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        gamma = carry[0]
+    uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
+
+    def step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        gamma, floor = carry[0] + carry[1], carry[1]
         signal = matmul(columns * problem.per_atom(gamma), adjoint(columns))
         frame = whiten_roughly(noise + signal)[0].matrix
         s, q = whitened_traces(problem, matmul(frame, columns), matmul(frame, problem.data))
-        return gamma * safe_divide(q, s), gamma * q * in_support(gamma, s, q)
+        return gamma * safe_divide(q, s), floor * _FLOOR_DECAY, gamma * q * in_support(gamma, s, q)
 
-    uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
-    gamma = jnp.where(jnp.any(parameters.gamma > 0), parameters.gamma, uniform)
-    gamma, share = lax.fori_loop(0, _DENSE_STEPS, step, (gamma, jnp.zeros_like(gamma)))
+    first = parameters.gamma, uniform * _FIRST_FLOOR / _FLOOR_DECAY, jnp.zeros_like(uniform)
+    gamma, _, share = lax.fori_loop(0, _DENSE_STEPS, step, first)
     gamma, size = jnp.where(share > 0, gamma, 0), working_size(problem)
     if size == problem.blocks:
         return gamma

@@ -1,0 +1,110 @@
+"""Directions, and the response of an array to a wave from each."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsbl.linalg import abs2, matmul
+from jaxsbl.model.inputs import as_array
+from jaxsbl.model.status import Status, checked, first_fault
+
+
+def steering(
+    positions: ArrayLike,
+    azimuth: ArrayLike,
+    elevation: ArrayLike = 0.0,
+    wavelength: ArrayLike = 1.0,
+    *,
+    distance: ArrayLike | None = None,
+) -> Array:
+    """Steering vectors exp(+2πj p·u / wavelength), where the unit vector u points at the source.
+
+    Parameters
+    ----------
+    positions
+        Of shape (sensors, 3), or (sensors, 2) in the xy-plane, in the unit of ``wavelength``.
+    azimuth, elevation
+        In degrees, counter-clockwise from +x and up from the xy-plane. They broadcast together and
+        with ``distance``, and are flattened.
+    wavelength
+        One, or one for each bin.
+    distance
+        Of each source from the origin. Its wave is then spherical, with the amplitude and phase of
+        a plane wave at the origin.
+
+    Returns
+    -------
+    Array
+        Of shape (sensors, directions), or (bins, sensors, directions).
+
+    Examples
+    --------
+    >>> from jaxsbl import doa
+    >>> doa.steering(doa.ula(4), [0, 30, 60]).shape
+    (4, 3)
+    """
+    wavelength = as_real("wavelength", wavelength)
+    if wavelength.ndim > 1:
+        raise ValueError(f"wavelength must have shape () or (bins,), not {wavelength.shape}")
+    directions = check_directions(azimuth, elevation, 1.0 if distance is None else distance)
+    distance = None if distance is None else directions[2]
+    return _steering(check_positions(positions), *directions[:2], wavelength, distance)
+
+
+@checked
+def _steering(
+    positions: Array, azimuth: Array, elevation: Array, wavelength: Array, distance: Array | None
+) -> tuple[Array, Array]:
+    units = unit_vectors(azimuth, elevation)
+    if distance is None:
+        response = plane_waves(positions, units, wavelength)
+    else:
+        # The lead over the origin, written so that no digits cancel at long range.
+        ratio = jnp.sqrt(abs2(positions[:, None] / distance[:, None] - units).sum(axis=-1))
+        lead = 2 * matmul(positions, units.T) - abs2(positions).sum(axis=1)[:, None] / distance
+        response = _phasors(lead / (1 + ratio), wavelength) / ratio
+    valid = jnp.all(wavelength > 0) & jnp.all(distance is None or distance > 0)
+    return response, first_fault((~(valid & jnp.isfinite(response.sum())), Status.BAD_GEOMETRY))
+
+
+def plane_waves(positions: Array, units: Array, wavelength: Array) -> Array:
+    """`steering`, for directions given as unit vectors of shape (directions, 3)."""
+    return _phasors(matmul(positions, units.T), wavelength)
+
+
+def _phasors(lead: Array, wavelength: Array) -> Array:
+    phase = 2 * jnp.pi * lead / wavelength[..., None, None]
+    return lax.complex(jnp.cos(phase), jnp.sin(phase))
+
+
+def unit_vectors(azimuth: Array, elevation: Array) -> Array:
+    """The directions as vectors, along a new last axis."""
+    azimuth, elevation = jnp.radians(azimuth), jnp.radians(elevation)
+    level = jnp.cos(elevation)
+    return jnp.stack([level * jnp.cos(azimuth), level * jnp.sin(azimuth), jnp.sin(elevation)], -1)
+
+
+def as_real(name: str, value: ArrayLike) -> Array:
+    """``value`` as an array of floats with at least 32 bits."""
+    array = as_array(name, value)
+    if jnp.iscomplexobj(array):
+        raise ValueError(f"{name} must be real, not {array.dtype}")
+    dtype = jnp.result_type(array, float)
+    return array if array.dtype == dtype and dtype.itemsize >= 4 else array.astype(float)
+
+
+def check_positions(positions: ArrayLike) -> Array:
+    """Positions, of shape (sensors, 3)."""
+    array = as_real("positions", positions)
+    if array.ndim != 2 or array.shape[1] not in (2, 3) or not len(array):
+        raise ValueError(
+            f"positions must have shape (sensors, 3) or (sensors, 2), not {array.shape}"
+        )
+    return array if array.shape[1] == 3 else jnp.pad(array, ((0, 0), (0, 1)))
+
+
+def check_directions(azimuth: ArrayLike, elevation: ArrayLike, extra: ArrayLike) -> list[Array]:
+    """The angles, and one more number for each direction, as vectors of one length."""
+    named = {"azimuth": azimuth, "elevation": elevation, "a value for each direction": extra}
+    arrays = jnp.broadcast_arrays(*(as_real(name, value) for name, value in named.items()))
+    return [array.ravel() for array in arrays]

@@ -1,0 +1,166 @@
+"""Plots. Each function draws on ``ax``, or else on the current axes, and returns the axes.
+
+Labels are shown as typed: a dollar sign or a leading underscore has no special meaning.
+"""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+# A sparse spectrum is mostly exact zeros, which are drawn this far below its peak.
+_FLOOR_DB = 40
+
+
+def spectrum(
+    azimuth: ArrayLike,
+    power: ArrayLike,
+    *,
+    sources: ArrayLike | None = None,
+    decibels: bool = False,
+    label: str | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """Power against azimuth in degrees.
+
+    Parameters
+    ----------
+    sources
+        Azimuths to mark.
+    decibels
+        Whether to show power in dB relative to its peak, down to −40.
+    style
+        Passed to ``Axes.plot``.
+    """
+    ax = ax or plt.gca()
+    values, unit = _power_scale(power, decibels)
+    ax.plot(np.asarray(azimuth), values, label=_literal(label), **style)
+    for source in np.ravel([] if sources is None else sources):
+        ax.axvline(source, color="0.6", linestyle=":", linewidth=1, zorder=0)
+    ax.margins(x=0)
+    return _finish(ax, "azimuth (degrees)", unit)
+
+
+def spectrum_2d(
+    azimuth: ArrayLike,
+    elevation: ArrayLike,
+    power: ArrayLike,
+    *,
+    sources: tuple[ArrayLike, ArrayLike] | None = None,
+    decibels: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
+    """Power over the grid ``np.meshgrid(azimuth, elevation)``, in degrees, flattened or not.
+
+    ``sources`` is a pair (azimuths, elevations) to mark, and ``decibels`` is as for `spectrum`.
+    """
+    ax = ax or plt.gca()
+    values, unit = _power_scale(power, decibels)
+    shape = np.size(elevation), np.size(azimuth)
+    if values.shape not in (shape, (shape[0] * shape[1],)):
+        raise ValueError(f"power must have shape {shape}, flattened or not, not {values.shape}")
+    mesh = ax.pcolormesh(np.asarray(azimuth), np.asarray(elevation), values.reshape(shape))
+    ax.figure.colorbar(mesh, ax=ax, label=unit)
+    if sources is not None:
+        ax.scatter(*sources, s=120, facecolors="none", edgecolors="red", label="sources")
+    return _finish(ax, "azimuth (degrees)", "elevation (degrees)")
+
+
+def convergence(
+    costs: ArrayLike,
+    *,
+    best: float | None = None,
+    label: str | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """The cost after each step, above ``best`` (by default its least), on a logarithmic scale."""
+    ax = ax or plt.gca()
+    values = np.asarray(costs, float)
+    excess = values - (np.nanmin(values) if best is None else float(best))
+    ax.semilogy(np.where(excess > 0, excess, np.nan), label=_literal(label), **style)
+    return _finish(ax, "step", "excess cost (nats)")
+
+
+def blocks(
+    mean: ArrayLike,
+    variance: ArrayLike,
+    size: int,
+    *,
+    truth: ArrayLike | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """One snapshot's posterior, with bars of two standard deviations and every other block shaded.
+
+    Of complex amplitudes it shows the real part.
+    """
+    ax = ax or plt.gca()
+    values, is_complex = np.real(mean), np.iscomplexobj(mean)
+    if values.ndim != 1:
+        raise ValueError(f"mean must have shape (atoms,), for one snapshot, not {values.shape}")
+    atoms = np.arange(len(values))
+    for start in atoms[size :: 2 * size]:
+        ax.axvspan(start - 0.5, start + size - 0.5, color="0.94", zorder=0)
+    if truth is not None:
+        ax.step(atoms, np.real(truth), where="mid", color="0.3", linewidth=1, label="truth")
+    bars = 2 * np.sqrt(np.asarray(variance) / (2 if is_complex else 1))
+    ax.errorbar(atoms, values, bars, fmt=".", markersize=3, label="posterior mean ± 2 s.d.")
+    ax.margins(x=0)
+    return _finish(ax, "atom", "amplitude, real part" if is_complex else "amplitude")
+
+
+def error_curve(
+    x: ArrayLike,
+    errors: ArrayLike,
+    *,
+    xlabel: str = "SNR (dB)",
+    ylabel: str = "RMSE (degrees)",
+    label: str | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """The root mean square of ``errors`` at each ``x``, with a 95% band, on a logarithmic scale.
+
+    ``errors`` has shape (points, trials), and any further axes count as parts of a trial.
+    """
+    ax = ax or plt.gca()
+    squares = np.abs(np.asarray(errors)) ** 2
+    if squares.ndim < 2 or len(squares) != np.size(x):
+        raise ValueError(f"errors must have shape ({np.size(x)}, trials), not {squares.shape}")
+    squares = squares.reshape(*squares.shape[:2], -1).mean(axis=2, dtype=float)
+    mean = squares.mean(axis=1)
+    # The band is normal in the logarithm of the mean, so that it stays positive.
+    width = np.exp(
+        1.96 * squares.std(axis=1) / np.where(mean > 0, mean, 1) / squares.shape[1] ** 0.5
+    )
+    x = np.asarray(x)
+    (line,) = ax.semilogy(x, np.sqrt(mean), label=_literal(label), **{"marker": ".", **style})
+    band = np.sqrt(mean / width), np.sqrt(mean * width)
+    ax.fill_between(x, *band, color=line.get_color(), alpha=0.2, linewidth=0)
+    return _finish(ax, xlabel, ylabel)
+
+
+def _power_scale(power: ArrayLike, decibels: bool) -> tuple[np.ndarray, str]:
+    values = np.asarray(power, float)
+    if not decibels:
+        return values, "power (source units²)"
+    relative = values / (np.nanmax(values) or 1)
+    return 10 * np.log10(np.maximum(relative, 10 ** (-_FLOOR_DB / 10))), "power (dB below peak)"
+
+
+def _literal(text: str | None) -> str | None:
+    """Text that matplotlib neither parses as mathematics nor hides from the legend."""
+    if text is None:
+        return None
+    text = str(text).replace("$", r"\$")
+    return " " + text if text.startswith("_") else text
+
+
+def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
+    ax.set(xlabel=_literal(xlabel), ylabel=_literal(ylabel))
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend()
+    return ax
