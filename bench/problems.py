@@ -108,3 +108,11 @@ def meg_data(rng, dictionary):
     """200 snapshots of 5 sources correlated at 0.9, at 10 dB, and the noise variance."""
     support = rng.choice(dictionary.shape[1], 5, replace=False)
     return add_noise(rng, dictionary[:, support] @ correlated(rng, 5, 200, 0.9), 10.0)
+
+
+def ecg_problems(recording):
+    """Gaussian dictionaries and measurements of the first twelve windows of lead 0, and those."""
+    windows = recording["ecg_mV"][: 12 * 256, 0].reshape(12, 256)
+    windows = windows - windows.mean(axis=1, keepdims=True)
+    dictionaries = gaussian(np.random.default_rng(0), (12, 128, 256)) / np.sqrt(128)
+    return dictionaries, np.einsum("wsa,wa->ws", dictionaries, windows), windows

@@ -1,34 +1,49 @@
 """Sparse Bayesian learning on JAX."""
 
+from jaxsbl import doa
 from jaxsbl.estimation.beamformers import Beamformer, bartlett, music, mvab, rvm_gamma, rvm_nu
 from jaxsbl.estimation.fitting import ConvergenceWarning, fit
 from jaxsbl.estimation.inference import Posterior, cost, model_covariance, posterior
 from jaxsbl.estimation.result import Fit
+from jaxsbl.learning import Learned, learn
 from jaxsbl.model.inputs import Covariance
 from jaxsbl.model.priors import Blocks
 from jaxsbl.model.status import Status
 from jaxsbl.solvers.base import Solver, State
 from jaxsbl.solvers.fixed_point import EM, Convex, MacKay
+from jaxsbl.solvers.kalman import Smoothed, kalman_smoother
+from jaxsbl.solvers.kcsbl import KCSBL
 from jaxsbl.solvers.newton import Newton
+from jaxsbl.solvers.pcsbl import PCSBL
+from jaxsbl.trials import Interrupted, monte_carlo
 
 __all__ = [
     "EM",
+    "KCSBL",
+    "PCSBL",
     "Beamformer",
     "Blocks",
     "ConvergenceWarning",
     "Convex",
     "Covariance",
     "Fit",
+    "Interrupted",
+    "Learned",
     "MacKay",
     "Newton",
     "Posterior",
+    "Smoothed",
     "Solver",
     "State",
     "Status",
     "bartlett",
     "cost",
+    "doa",
     "fit",
+    "kalman_smoother",
+    "learn",
     "model_covariance",
+    "monte_carlo",
     "music",
     "mvab",
     "posterior",

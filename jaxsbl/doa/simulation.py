@@ -10,19 +10,19 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.doa.waves import as_real, check_directions, check_positions, plane_waves, unit_vectors
+from jaxsbl.doa.waves import check_directions, check_positions, plane_waves, unit_vectors
 from jaxsbl.linalg import (
     adjoint,
-    cholesky_whitener,
     diagonal,
-    follow_whitener,
     gram,
     identity_like,
     inner,
+    invert_positive,
     matmul,
     pseudo_inverse,
     safe_sqrt,
 )
+from jaxsbl.model.inputs import as_real
 from jaxsbl.model.status import Status, checked, first_fault
 
 
@@ -141,18 +141,14 @@ def _cramer_rao(scene: _Scene, snapshots: Array, angles: int) -> tuple[Array, Ar
     signal = matmul(response, root)
     # P Aᴴ Σ⁻¹ A P, by the inversion lemma, which leaves only a small matrix to invert.
     reach = gram(adjoint(signal))
-    passed = identity_like(reach) - scene.noise * _inverse(
+    passed = identity_like(reach) - scene.noise * invert_positive(
         reach + scene.noise * identity_like(reach)
     )
     weights = jnp.tile(matmul(root, matmul(passed, adjoint(root))), (angles, angles))
     fisher = 2 * snapshots / scene.noise * inner(gram(adjoint(slopes)), weights)
-    variances = diagonal(_inverse(fisher)).reshape(angles, -1).sum(axis=0)
+    variances = diagonal(invert_positive(fisher)).reshape(angles, -1).sum(axis=0)
     status = first_fault((scene.status != 0, scene.status), (~(snapshots > 0), Status.BAD_SCENE))
     return jnp.degrees(jnp.sqrt(jnp.where(jnp.isnan(variances), jnp.inf, variances))), status
-
-
-def _inverse(matrix: Array) -> Array:
-    return gram(adjoint(follow_whitener(cholesky_whitener(matrix), matrix).matrix))
 
 
 def angular_error(

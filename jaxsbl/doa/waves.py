@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import abs2, matmul
-from jaxsbl.model.inputs import as_array
+from jaxsbl.model.inputs import as_real
 from jaxsbl.model.status import Status, checked, first_fault
 
 
@@ -82,15 +82,6 @@ def unit_vectors(azimuth: Array, elevation: Array) -> Array:
     azimuth, elevation = jnp.radians(azimuth), jnp.radians(elevation)
     level = jnp.cos(elevation)
     return jnp.stack([level * jnp.cos(azimuth), level * jnp.sin(azimuth), jnp.sin(elevation)], -1)
-
-
-def as_real(name: str, value: ArrayLike) -> Array:
-    """``value`` as an array of floats with at least 32 bits."""
-    array = as_array(name, value)
-    if jnp.iscomplexobj(array):
-        raise ValueError(f"{name} must be real, not {array.dtype}")
-    dtype = jnp.result_type(array, float)
-    return array if array.dtype == dtype and dtype.itemsize >= 4 else array.astype(float)
 
 
 def check_positions(positions: ArrayLike) -> Array:

@@ -24,6 +24,7 @@ from jaxsbl.linalg.roots import (
     correlation_spectrum,
     follow_root,
     follow_whitener,
+    invert_positive,
     pseudo_inverse,
     tail_projector,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "gram",
     "identity_like",
     "inner",
+    "invert_positive",
     "matmul",
     "matvec",
     "principal_axes",

@@ -94,6 +94,15 @@ def _whitener_jvp(primals: tuple, tangents: tuple) -> tuple[Whitener, Whitener]:
     return whitener, Whitener(-0.5 * matmul(change, whitener.matrix), diagonal(change).sum(-1))
 
 
+@jax.custom_jvp
+def invert_positive(matrix: Array) -> Array:
+    """The inverse of a positive definite matrix."""
+    return gram(adjoint(cholesky_whitener(matrix).matrix))
+
+
+invert_positive.defjvps(lambda change, inverse, _: -matmul(inverse, matmul(change, inverse)))
+
+
 def pseudo_inverse(matrix: Array) -> Array:
     """The Moore-Penrose inverse of a positive semidefinite matrix whose rows share one unit."""
     variances = diagonal(matrix)

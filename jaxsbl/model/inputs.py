@@ -87,6 +87,14 @@ def as_array(name: str, value: Any) -> Array:
         raise ValueError(f"{name} must be an array of numbers: {error}") from error
 
 
+def as_real(name: str, value: Any) -> Array:
+    """``value`` as a JAX array of floats with at least 32 bits."""
+    array = as_array(name, value)
+    if jnp.iscomplexobj(array):
+        raise ValueError(f"{name} must be real, not {array.dtype}")
+    return array if array.dtype == working_dtype(array) else array.astype(working_dtype(array))
+
+
 def check_dictionary(dictionary: ArrayLike) -> Array:
     """The dictionary as an array."""
     array = as_array("dictionary", dictionary)
@@ -114,7 +122,7 @@ def check_inputs(
     samples, snapshots = check_data(atoms.shape, data)
     level = None if noise is None else _check_noise(atoms.shape, noise)
 
-    dtype = _working_dtype(atoms, samples)
+    dtype = working_dtype(atoms, samples)
     if level is not None and jnp.iscomplexobj(level):
         dtype = jnp.promote_types(dtype, jnp.complex64)
     real = jnp.finfo(dtype).dtype
@@ -187,6 +195,6 @@ def _check_rho(prior: Blocks) -> Array | None:
     return rho
 
 
-def _working_dtype(*arrays: Array) -> np.dtype:
+def working_dtype(*arrays: Array) -> np.dtype:
     """JAX's promotion, with integers as its default float and nothing under 32 bits."""
     return jnp.promote_types(jnp.result_type(*arrays, float), jnp.float32)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxsbl.linalg import (
     Whitener,
@@ -62,6 +63,12 @@ class Scaled(NamedTuple):
     parameters: Parameters
     units: Units
     status: Array
+
+    def refuse_if(self, happened: ArrayLike, status: Status) -> "Scaled":
+        """Record a fault, unless there is one already."""
+        return self._replace(
+            status=first_fault((self.status != 0, self.status), (happened, status))
+        )
 
 
 def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:

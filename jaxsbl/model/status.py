@@ -34,6 +34,7 @@ class Status(IntEnum):
     BAD_LOADING = 27
     BAD_GEOMETRY = 28
     BAD_SCENE = 29
+    BAD_SHARES = 30
 
     @property
     def message(self) -> str:
@@ -69,6 +70,7 @@ _MESSAGES = {
     Status.BAD_RHO: "rho must lie in [0, 1], and be 0 for PCSBL: KCSBL handles correlated blocks",
     Status.BAD_GAMMA: "gamma (init, for a fit) must be finite and non-negative",
     Status.BAD_LOADING: "loading must be finite and non-negative",
+    Status.BAD_SHARES: "shares must be positive and sum to 1",
     Status.BAD_GEOMETRY: (
         "positions and angles must be finite, wavelength and distance positive, and no source may "
         "sit on a sensor"
