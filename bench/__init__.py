@@ -1,1 +1,1 @@
-"""Benchmarks. Run each from the repository root, as ``python -m bench.meg``."""
+"""Benchmarks. Run each from the root of the checkout, as ``python -m bench.NAME``."""

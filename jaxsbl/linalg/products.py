@@ -13,20 +13,18 @@ T = TypeVar("T")
 # A GPU would otherwise round float32 factors to 10 bits.
 _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
-# From this many multiplications, XLA's CPU kernels run four real products faster than one complex.
-_SPLIT_COMPLEX = 100_000
-
 
 def matmul(a: Array, b: Array) -> Array:
     """The matrix product, at full precision on every device."""
-    if jnp.iscomplexobj(a) and jnp.iscomplexobj(b):
-        if a.shape[-2] * a.shape[-1] * b.shape[-1] < _SPLIT_COMPLEX:
-            return _matmul(a, b)
-        return lax.complex(
-            _matmul(a.real, b.real) - _matmul(a.imag, b.imag),
-            _matmul(a.real, b.imag) + _matmul(a.imag, b.real),
-        )
-    return _matmul(a, b)
+    if not (jnp.iscomplexobj(a) and jnp.iscomplexobj(b)):
+        return _matmul(a, b)
+    # XLA's CPU kernels run one real product of twice the size faster than a complex one.
+    rows, columns = a.shape[-2], b.shape[-1]
+    parts = _matmul(jnp.concatenate([a.real, a.imag], -2), jnp.concatenate([b.real, b.imag], -1))
+    upper, lower = parts[..., :rows, :], parts[..., rows:, :]
+    return lax.complex(
+        upper[..., :columns] - lower[..., columns:], upper[..., columns:] + lower[..., :columns]
+    )
 
 
 def matvec(matrix: Array, vector: Array) -> Array:

@@ -37,4 +37,4 @@ def coherence(columns: Array, size: int) -> Array:
 def _per_pair(values: Array, size: int) -> Array:
     """Sum (bins, atoms, atoms) to (blocks, blocks)."""
     blocks = values.shape[-1] // size
-    return values.sum(axis=0).reshape(blocks, size, blocks, size).sum(axis=3).sum(axis=1)
+    return values.sum(axis=0).reshape(blocks, size, -1).sum(axis=1).reshape(blocks, -1, size).sum(2)

@@ -4,6 +4,7 @@
 half as many digits at high SNR.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -31,8 +32,8 @@ from jaxsbl.model.problem import Parameters, Problem
 _TILE = 2048
 _SUPPORT_TILE = 256
 
-# Each pass gains a factor near 1/epsilon in the condition number, so this covers a float's range.
-_MAX_PASSES = 24
+# Two passes gain a factor near 1/epsilon in the condition number, so this covers a float's range.
+_MAX_PASSES = 48
 
 
 class Evidence(NamedTuple):
@@ -88,10 +89,14 @@ def covariance(problem: Problem, parameters: Parameters, frame: Array) -> Array:
     return _noise_term(parameters, frame) + _signal_term(problem, parameters, frame)
 
 
-def whiten_model(problem: Problem, parameters: Parameters) -> Whitener:
-    """The whitener of Σ. It visits only the support, unless it is differentiated."""
-    frame, log_det = _refine_whitener(*lax.stop_gradient((problem, parameters)))
-    fixed = Whitener(identity_like(frame), log_det)
+def whiten_model(problem: Problem, parameters: Parameters, near: Array | None = None) -> Whitener:
+    """The whitener of Σ. It visits only the support, unless it is differentiated.
+
+    ``near``, the frame of a nearby point, saves work at high SNR.
+    """
+    near = identity_like(problem.whitener) if near is None else near
+    frame = _refine_frame(*lax.stop_gradient((problem, parameters, near)))
+    fixed = Whitener(identity_like(frame), -2 * jnp.log(diagonal(frame)).sum(axis=-1))
     moving = follow_whitener(fixed, covariance(problem, parameters, frame))
     return Whitener(matmul(moving.matrix, frame), moving.log_det)
 
@@ -106,45 +111,53 @@ def _signal_term(problem: Problem, parameters: Parameters, frame: Array) -> Arra
 
 
 def covariance_of_support(problem: Problem, parameters: Parameters, frame: Array) -> Array:
-    """`covariance`, in as many tiles as the non-zero blocks fill."""
-    tile = -(-_SUPPORT_TILE // problem.size)
-    if problem.blocks <= 2 * tile:
-        return covariance(problem, parameters, frame)
-    gamma = parameters.gamma
-    count = jnp.count_nonzero(gamma)
+    """`covariance`, at the cost of the support alone."""
+
+    def term(part: Problem, gamma: Array) -> Array:
+        return _signal_term(part, parameters._replace(gamma=gamma), frame)
+
+    return sum_over_support(problem, parameters.gamma, term, _noise_term(parameters, frame))
+
+
+def sum_over_support(
+    problem: Problem, gamma: Array, term: Callable[[Problem, Array], Array], start: Array
+) -> Array:
+    """Add to ``start`` a term that is linear in γ, in as many tiles as the non-zero blocks fill."""
+    tile = -(-min(max(32, 5 * problem.sensors // 4), _SUPPORT_TILE) // problem.size)
+    if problem.blocks < 2 * tile:
+        return start + term(problem, gamma)
     (support,) = jnp.nonzero(gamma, size=problem.blocks + tile, fill_value=problem.blocks)
 
     def add_tile(number: Array, total: Array) -> Array:
         blocks = lax.dynamic_slice_in_dim(support, number * tile, tile)
-        part = parameters._replace(gamma=gamma.at[blocks].get(mode="fill", fill_value=0))
-        return total + _signal_term(problem.take(blocks), part, frame)
+        return total + term(problem.take(blocks), gamma.at[blocks].get(mode="fill", fill_value=0))
 
-    return lax.fori_loop(0, -(-count // tile), add_tile, _noise_term(parameters, frame))
+    return lax.fori_loop(0, -(-jnp.count_nonzero(gamma) // tile), add_tile, start)
 
 
-def whiten_roughly(matrix: Array, shifted: ArrayLike = True) -> tuple[Whitener, Array]:
-    """A whitener of ``matrix`` + shift I, and the shift, which keeps rounding from failing."""
+def rough_frame(matrix: Array, shifted: ArrayLike = True) -> Array:
+    """The frame of ``matrix`` plus a shift of its diagonal that keeps rounding from failing."""
     shift = jnp.where(shifted, 4 * epsilon(matrix) * diagonal(matrix).sum(axis=-1), 0)
-    return cholesky_whitener(matrix + shift[:, None, None] * identity_like(matrix)), shift
+    return cholesky_whitener(matrix + shift[:, None, None] * identity_like(matrix)).matrix
 
 
-def _refine_whitener(problem: Problem, parameters: Parameters) -> Whitener:
-    """Factor Σ, in the frame of the last attempt, until it is well conditioned there.
+def _refine_frame(problem: Problem, parameters: Parameters, frame: Array) -> Array:
+    """Factor Σ in the frame of the last attempt, until it is well conditioned there.
 
-    One pass serves at low SNR. Otherwise each pass takes out the shift of the one before.
+    One pass serves at low SNR. Every frame is lower triangular.
     """
 
     def refine(carry: tuple) -> tuple:
-        whitener, least, passes, _ = carry
-        matrix = covariance_of_support(problem, parameters, whitener.matrix)
-        rough = diagonal(matrix).mean(axis=-1) > epsilon(matrix) ** -0.25 * least
-        step, shift = whiten_roughly(matrix, rough)
-        whitener = Whitener(matmul(step.matrix, whitener.matrix), whitener.log_det + step.log_det)
-        return whitener, least / (least + shift), passes + 1, jnp.any(rough)
+        frame, shifted, passes, _ = carry
+        matrix = covariance_of_support(problem, parameters, frame)
+        step = rough_frame(matrix, shifted)
+        inverse = abs2(step).sum(axis=1)
+        failed = ~jnp.isfinite(inverse.sum(axis=-1))
+        rough = jnp.max(diagonal(matrix) * inverse, axis=-1) > epsilon(matrix) ** -0.25
+        frame = jnp.where(failed[:, None, None], frame, matmul(step, frame))
+        return frame, failed, passes + 1, jnp.any(failed | shifted | rough)
 
-    # ``least`` bounds the smallest eigenvalue from below.
-    start = Whitener(identity_like(problem.whitener), jnp.zeros_like(parameters.noise))
-    carry = start, parameters.noise, 0, True
+    carry = frame, jnp.zeros(len(frame), bool), 0, True
     return lax.while_loop(lambda carry: carry[3] & (carry[2] < _MAX_PASSES), refine, carry)[0]
 
 

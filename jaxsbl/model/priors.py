@@ -41,6 +41,13 @@ def correlation(size: int, rho: Array) -> Array:
     return powers[jnp.abs(position[:, None] - position)]
 
 
+def correlation_derivatives(size: int, rho: Array) -> tuple[Array, Array]:
+    """The first and second derivatives of C in ρ."""
+    position = jnp.arange(size, dtype=rho.dtype)
+    lag = jnp.abs(position[:, None] - position)
+    return lag * rho ** jnp.maximum(lag - 1, 0), lag * (lag - 1) * rho ** jnp.maximum(lag - 2, 0)
+
+
 def correlation_root(size: int, rho: Array) -> Array:
     """The Cholesky factor of C, in closed form."""
     # Its derivative is infinite at ρ = 1, though C's is not, so stay one rounding below.

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxsbl.linalg import identity_like
 from jaxsbl.model.evidence import evaluate, optimality, whiten_model
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
@@ -36,9 +37,10 @@ def unsolved(start: Parameters) -> Solution:
 def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
     """Step until the optimality meets the tolerance, the steps run out, or nothing moves."""
 
-    def advance(solution: Solution) -> Solution:
+    def advance(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
+        solution, frame = carry
         parameters = solution.parameters
-        whitener = whiten_model(problem, parameters)
+        whitener = whiten_model(problem, parameters, frame)
         exhausted = solution.steps >= solver.max_steps
         shared_gap = jnp.zeros_like(solution.optimality)
         if problem.learn_noise or problem.learn_rho:
@@ -60,6 +62,8 @@ def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
             (True, _RUNNING),
         )
         steps = solution.steps + (status == _RUNNING)
-        return Solution(moved, evidence.cost, gap, evidence.s, evidence.q, steps, status)
+        solution = Solution(moved, evidence.cost, gap, evidence.s, evidence.q, steps, status)
+        return solution, evidence.frame
 
-    return lax.while_loop(lambda solution: solution.status == _RUNNING, advance, unsolved(start))
+    first = unsolved(start), identity_like(problem.whitener)
+    return lax.while_loop(lambda carry: carry[0].status == _RUNNING, advance, first)[0]

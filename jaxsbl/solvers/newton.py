@@ -9,8 +9,8 @@ from jaxsbl.model.evidence import (
     Evidence,
     in_support,
     optimality,
+    rough_frame,
     whiten_model,
-    whiten_roughly,
     whitened_traces,
 )
 from jaxsbl.model.problem import Parameters, Problem
@@ -26,7 +26,8 @@ from jaxsbl.solvers.selection import (
     working_size,
 )
 
-_DENSE_STEPS = 8
+# A pool is only a sample of the blocks, on which a long start would be wasted.
+_DENSE_STEPS, _POOL_DENSE_STEPS = 8, 4
 # MacKay's rule alone gives up on weak sources too soon. So the start adds this share of the uniform
 # γ back after each step, and less each time.
 _FIRST_FLOOR, _FLOOR_DECAY = 0.5, 0.6
@@ -52,7 +53,7 @@ class Newton(Solver):
             # From γ = 0, the first step makes a dense start within its pool.
             fresh = jnp.zeros_like(gamma)
         else:
-            fresh = _dense_start(problem, parameters)
+            fresh = _dense_start(problem, parameters, _DENSE_STEPS)
         # A dense γ would leave through the working set a few blocks at a time.
         sparse = jnp.count_nonzero(gamma) <= max(
             support_capacity(problem) // 2, working_size(problem)
@@ -70,9 +71,10 @@ class Newton(Solver):
                 if everything
                 else choose_working_set(problem, parameters, evidence)
             )
-            # Polishing a set that the next scan will change is wasted.
+            # Polishing what the next scan or shared step will change is wasted.
             gap = optimality(parameters.gamma, evidence.s, evidence.q)
-            tol = jnp.maximum(self.tol / 2, 0 if everything else jnp.minimum(gap, 1) / 10)
+            final = everything and not (problem.learn_rho or problem.learn_noise)
+            tol = jnp.maximum(self.tol / 2, 0 if final else jnp.minimum(gap, 1) / 10)
             columns = problem.take(blocks).columns(evidence.frame, parameters.rho)
             data = matmul(evidence.frame, problem.data)
             gamma = descend(
@@ -86,13 +88,15 @@ class Newton(Solver):
         inside = problem.take(pool).whitened(whiten_model(problem, outside).matrix)
         start = Parameters(parameters.gamma[pool], jnp.ones_like(parameters.noise), parameters.rho)
         gamma = lax.cond(
-            jnp.any(parameters.gamma > 0), lambda: start.gamma, lambda: _dense_start(inside, start)
+            jnp.any(parameters.gamma > 0),
+            lambda: start.gamma,
+            lambda: _dense_start(inside, start, _POOL_DENSE_STEPS),
         )
         solver = Newton(self.tol / 2, _STEPS_PER_POOL)
         return minimize(solver, inside, start._replace(gamma=gamma)).parameters.gamma
 
 
-def _dense_start(problem: Problem, parameters: Parameters) -> Array:
+def _dense_start(problem: Problem, parameters: Parameters, steps: int) -> Array:
     """The leading blocks after a few rough steps of MacKay's rule, from γ plus a uniform floor."""
     columns = problem.columns(None, parameters.rho)
     noise = parameters.noise[:, None, None] * identity_like(problem.whitener)
@@ -102,12 +106,12 @@ def _dense_start(problem: Problem, parameters: Parameters) -> Array:
     def step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         gamma, floor = carry[0] + carry[1], carry[1]
         signal = matmul(columns * problem.per_atom(gamma), adjoint(columns))
-        frame = whiten_roughly(noise + signal)[0].matrix
+        frame = rough_frame(noise + signal)
         s, q = whitened_traces(problem, matmul(frame, columns), matmul(frame, problem.data))
         return gamma * safe_divide(q, s), floor * _FLOOR_DECAY, gamma * q * in_support(gamma, s, q)
 
     first = parameters.gamma, uniform * _FIRST_FLOOR / _FLOOR_DECAY, jnp.zeros_like(uniform)
-    gamma, _, share = lax.fori_loop(0, _DENSE_STEPS, step, first)
+    gamma, _, share = lax.fori_loop(0, steps, step, first)
     gamma, size = jnp.where(share > 0, gamma, 0), working_size(problem)
     if size == problem.blocks:
         return gamma

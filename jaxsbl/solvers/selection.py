@@ -14,8 +14,10 @@ _TWINS = 0.8
 def working_size(problem: Problem) -> int:
     """Blocks in a working set: enough for a usual support, in a step that costs about as Σ does."""
     sensors = problem.sensors
-    blocks = max(min(max(3 * sensors, 16), 192), sensors)
-    return min(problem.blocks, blocks, max(4, 4 * blocks // problem.size))
+    atoms = max(min(max(2 * sensors, 24), 192), sensors)
+    # A block of several atoms fills the sensors' space sooner.
+    blocks = atoms if problem.size == 1 else max(8, 2 * atoms // problem.size // 3, atoms // 16)
+    return min(problem.blocks, blocks)
 
 
 def pool_size(problem: Problem) -> int:
@@ -27,7 +29,7 @@ def pool_size(problem: Problem) -> int:
 def support_capacity(problem: Problem) -> int:
     """Blocks that pruning and derivatives can hold at once."""
     freedom = len(problem.data) * problem.sensors**2
-    return min(problem.blocks, max(freedom, 16), 4 * working_size(problem))
+    return min(problem.blocks, max(freedom, 16), 6 * working_size(problem))
 
 
 def largest(values: Array, count: int) -> Array:
@@ -53,9 +55,10 @@ def choose_working_set(problem: Problem, parameters: Parameters, evidence: Evide
     """The support, and the worst violators of which no two are near-parallel after whitening."""
     size, active, excess = working_size(problem), parameters.gamma > 0, evidence.ratio - 1
     candidates = largest(jnp.where(active, -jnp.inf, excess), min(2 * size, problem.blocks))
-    columns = problem.take(candidates).columns(evidence.frame, parameters.rho)
-    shadowed = jnp.tril(coherence(columns, problem.size) > _TWINS, -1).any(axis=1)
-    entering = ~shadowed & ~active[candidates] & (excess[candidates] > 0)
+    entering = ~active[candidates] & (excess[candidates] > 0)
+    if problem.blocks > 2 * size:
+        columns = problem.take(candidates).columns(evidence.frame, parameters.rho)
+        entering &= ~jnp.tril(coherence(columns, problem.size) > _TWINS, -1).any(axis=1)
 
     # A support too large for the set takes turns, least stationary first, and always leaves room.
     # Places left over go to the blocks that are just short of violating.

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxsbl.linalg import (
     Whitener,
     abs2,
+    adjoint,
     cholesky_whitener,
     diagonal,
     epsilon,
@@ -22,7 +23,8 @@ from jaxsbl.linalg import (
     select,
     solve_positive,
 )
-from jaxsbl.model.evidence import covariance_of_support
+from jaxsbl.model.evidence import covariance_of_support, sum_over_support
+from jaxsbl.model.priors import correlation_derivatives, mix_blocks
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE
 
@@ -62,8 +64,9 @@ def step_shared(
     matrices += 1e-4 * diagonal(fisher) * identity_like(fisher)
     newton, scoring = solve_positive(matrices, -jnp.stack([gradient, gradient])[..., None])[..., 0]
     step = jnp.where((gap < _NEAR) & ~jnp.isnan(newton).any(), newton, scoring)
-    # No factor falls below a tenth at once: the model is poor near a variance of 0.
-    step *= 0.9 / jnp.maximum(0.9, -step.min())
+    # Stop at the first bound. No factor falls below a tenth at once: the model is poor near 0.
+    room = jnp.where(step < 0, 1 - jnp.maximum(lower, 0.1), upper - 1)
+    step /= jnp.max(jnp.abs(step) / room, where=is_free(-step, lower, upper), initial=1)
 
     def halve(carry: tuple) -> tuple:
         factors = jnp.clip(1 + step * 0.5 ** carry[2], lower, upper)
@@ -92,18 +95,12 @@ def _rescale(problem: Problem, parameters: Parameters, factors: Array) -> Parame
 def _derivatives(
     problem: Problem, parameters: Parameters, frame: Array, data: Array
 ) -> tuple[Array, Array, Array]:
-    """The gradient, Fisher information and Hessian in the factors, taking Σ as linear in them."""
+    """The gradient, Fisher information and Hessian in the factors."""
     noise = parameters.noise[:, None, None] * gram(frame)
     signal = identity_like(noise) - noise
     noise *= jnp.any(problem.whitener != 0, axis=-1, keepdims=True)
     signal *= jnp.any(parameters.gamma > 0)
-    slope = jnp.zeros_like(noise)
-    if problem.learn_rho and parameters.rho is not None:
-        _, slope = jax.jvp(
-            lambda rho: covariance_of_support(problem, parameters._replace(rho=rho), frame),
-            (parameters.rho,),
-            (parameters.rho - 1,),
-        )
+    slope, bend = _rho_terms(problem, parameters, frame)
 
     # In each bin Σ moves in three directions. ``tie`` says which factor drives each.
     bins = len(data)
@@ -118,4 +115,21 @@ def _derivatives(
     pushed = matmul(directions, data[:, None])
     gradient = diagonal(directions).sum(-1) - inner(pushed, data[:, None]).sum((-2, -1))
     fisher = pairs(directions)
-    return jnp.sum(gradient[..., None] * tie, axis=(0, 1)), fisher, 2 * pairs(pushed) - fisher
+    bending = diagonal(bend).sum() - inner(matmul(bend, data), data).sum()
+    hessian = (2 * pairs(pushed) - fisher).at[1, 1].add(bending)
+    return jnp.sum(gradient[..., None] * tie, axis=(0, 1)), fisher, hessian
+
+
+def _rho_terms(problem: Problem, parameters: Parameters, frame: Array) -> Array:
+    """The first and second derivatives of the whitened Σ in the factor on 1 − ρ."""
+    zeros, rho = jnp.zeros((2, *frame.shape), frame.dtype), parameters.rho
+    if not problem.learn_rho or rho is None:
+        return zeros
+    first, second = correlation_derivatives(problem.size, rho)
+
+    def term(part: Problem, gamma: Array) -> Array:
+        columns = part.columns(frame, None)
+        mixed = [mix_blocks(columns, c) for c in ((rho - 1) * first, (rho - 1) ** 2 * second)]
+        return jnp.stack([matmul(m * part.per_atom(gamma), adjoint(columns)) for m in mixed])
+
+    return sum_over_support(problem, parameters.gamma, term, zeros)
