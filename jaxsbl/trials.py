@@ -85,9 +85,10 @@ def monte_carlo(
     on_cpu, devices = jax.default_backend() == "cpu", 1 if mesh is None else mesh.size
     # One small trial cannot use several cores, but several batches at once can.
     threads = _cores() if on_cpu and mesh is None else 1
+    shared = jax.device_put((key, tuple(args)))
     if mesh is not None:
         mesh = Mesh(mesh.devices.ravel(), "trials", axis_types=(AxisType.Auto,))
-    shared = jax.device_put((key, tuple(args)), mesh and NamedSharding(mesh, PartitionSpec()))
+        shared = jax.jit(tuple, out_shardings=NamedSharding(mesh, PartitionSpec()))(shared)
     if batch_size is None:
         most, memory = _CPU_LIMITS if on_cpu else _ACCELERATOR_LIMITS
         largest = _largest_array(jax.make_jaxpr(trial)(shared[0], *shared[1]).jaxpr)

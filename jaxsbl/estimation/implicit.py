@@ -86,7 +86,7 @@ def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         free = jnp.concatenate([free, _shared_free(leaders, local, gradient[len(blocks) :])])
 
     change = assemble(-_solve(hessian, push, free), given)
-    change = change._replace(gamma=jnp.zeros_like(parameters.gamma).at[blocks].set(change.gamma))
+    change = change._replace(gamma=jnp.zeros_like(parameters.gamma).at[blocks].add(change.gamma))
     return (parameters, cost), (change, cost_change)
 
 
@@ -137,18 +137,15 @@ def trusted_if(values: Any, trusted: Array, status: Array) -> Any:
 def _trusted_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     _, trusted, status = primals
 
-    def forward(_: Any, tangent: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.where(trusted, x, jnp.nan), tangent)
+    def forward(_: Any, tangent: Array) -> Array:
+        return jnp.where(trusted, tangent, jnp.nan)
 
-    def backward(_: Any, cotangent: Any) -> Any:
-        flat = ravel_pytree(cotangent)[0]
+    def backward(_: Any, cotangent: Array) -> Array:
         # Masking a loss of NaN values leaves NaN, not 0, in their cotangent.
-        unused = jnp.all((flat == 0) | (is_invalid(status) & jnp.isnan(flat)))
-        return jax.tree.map(
-            lambda x: jnp.where(trusted, x, jnp.where(unused, 0, jnp.nan)), cotangent
-        )
+        unused = jnp.all((cotangent == 0) | (is_invalid(status) & jnp.isnan(cotangent)))
+        return jnp.where(trusted, cotangent, jnp.where(unused, 0, jnp.nan))
 
     # This is JAX's one public way to give a linear map a transpose of one's own.
-    return trusted_if(*primals), lax.custom_linear_solve(
-        lambda x: x, tangents[0], forward, backward
-    )
+    flat, unravel = ravel_pytree(tangents[0])
+    guarded = lax.custom_linear_solve(lambda x: x, flat, forward, backward)
+    return trusted_if(*primals), unravel(guarded)

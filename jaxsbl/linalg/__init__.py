@@ -28,6 +28,7 @@ from jaxsbl.linalg.roots import (
     pseudo_inverse,
     tail_projector,
 )
+from jaxsbl.linalg.sharding import is_sharded, shard_automatically
 
 __all__ = [
     "Spectrum",
@@ -47,6 +48,7 @@ __all__ = [
     "identity_like",
     "inner",
     "invert_positive",
+    "is_sharded",
     "matmul",
     "matvec",
     "principal_axes",
@@ -55,6 +57,7 @@ __all__ = [
     "safe_sqrt",
     "select",
     "sequential_on_cpu",
+    "shard_automatically",
     "single_threaded_lapack",
     "solve_positive",
     "tail_projector",

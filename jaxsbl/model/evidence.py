@@ -23,6 +23,7 @@ from jaxsbl.linalg import (
     follow_whitener,
     gram,
     identity_like,
+    is_sharded,
     matmul,
     safe_divide,
 )
@@ -175,7 +176,7 @@ def whitened_traces(problem: Problem, columns: Array, data: Array) -> tuple[Arra
 def scan(problem: Problem, frame: Array, rho: Array | None) -> tuple[Array, Array]:
     """`traces`, tile by tile."""
     tile = -(-_TILE // problem.size)
-    if problem.blocks <= 4 * tile:
+    if problem.blocks <= 4 * tile or is_sharded(problem.dictionary):
         return traces(problem, frame, rho)
 
     # Where the whitened S is diagonal, s and q are two sums of the same squares: one product.

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -16,6 +17,7 @@ from jaxsbl.linalg import (
     follow_root,
     identity_like,
     matmul,
+    shard_automatically,
 )
 from jaxsbl.model.inputs import Inputs
 from jaxsbl.model.problem import Parameters, Problem
@@ -73,6 +75,7 @@ class Scaled(NamedTuple):
 
 def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
     """Scale and whiten. Without ``gamma`` it is 0, and without a noise all the data is noise."""
+    inputs, gamma = jax.tree.map(shard_automatically, (inputs, gamma))
     gamma = jnp.zeros(inputs.blocks, inputs.real_dtype) if gamma is None else gamma
     data_finite, noise_finite = _is_finite(inputs.data), _is_finite(inputs.noise)
     rho_valid = inputs.rho is None or (inputs.rho >= 0) & (inputs.rho <= 1)

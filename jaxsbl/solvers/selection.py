@@ -66,4 +66,5 @@ def choose_working_set(problem: Problem, parameters: Parameters, evidence: Evide
     tier = jnp.where(active, 2, jnp.where(excess > 0, -1, 0))
     tier = tier.at[candidates].add(entering * jnp.where(first_eighth, 4, 2))
     urgency = jnp.where(active, jnp.abs(excess), excess)
-    return largest(4 * tier + jnp.arctan(urgency), size)
+    # The root keeps the smallest excesses apart in the sum.
+    return largest(4 * tier + jnp.arctan(jnp.cbrt(urgency)), size)

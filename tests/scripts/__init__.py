@@ -1,0 +1,1 @@
+"""Programs that `tests.test_processes` runs. Each prints "passed" last."""
