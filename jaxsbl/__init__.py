@@ -2,13 +2,13 @@
 
 from jaxsbl import doa
 from jaxsbl.estimation.beamformers import Beamformer, bartlett, music, mvab, rvm_gamma, rvm_nu
-from jaxsbl.estimation.fitting import ConvergenceWarning, fit
+from jaxsbl.estimation.fitting import fit
 from jaxsbl.estimation.inference import Posterior, cost, model_covariance, posterior
 from jaxsbl.estimation.result import Fit
 from jaxsbl.learning import Learned, learn
 from jaxsbl.model.inputs import Covariance
 from jaxsbl.model.priors import Blocks
-from jaxsbl.model.status import Status
+from jaxsbl.model.status import ConvergenceWarning, Status
 from jaxsbl.solvers.base import Solver, State
 from jaxsbl.solvers.fixed_point import EM, Convex, MacKay
 from jaxsbl.solvers.kalman import Smoothed, kalman_smoother

@@ -14,11 +14,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from jaxsbl.estimation.fitting import ConvergenceWarning, fit
+from jaxsbl.estimation.fitting import fit
 from jaxsbl.estimation.result import Fit
 from jaxsbl.linalg import single_threaded_lapack
 from jaxsbl.model.inputs import Covariance, Data, as_array
-from jaxsbl.model.status import is_invalid, raise_if_direct
+from jaxsbl.model.status import ConvergenceWarning, is_invalid, raise_if_direct
 
 _LBFGS = optax.lbfgs()
 

@@ -1,14 +1,18 @@
 """Direction finding. Angles are in degrees."""
 
 from jaxsbl.doa.arrays import circular, coprime, nested, rectangular, ula
+from jaxsbl.doa.locating import Found, locate, locate_wideband
 from jaxsbl.doa.simulation import angular_error, cramer_rao, simulate
 from jaxsbl.doa.waves import steering
 
 __all__ = [
+    "Found",
     "angular_error",
     "circular",
     "coprime",
     "cramer_rao",
+    "locate",
+    "locate_wideband",
     "nested",
     "rectangular",
     "simulate",

@@ -1,6 +1,5 @@
 """Fitting the variances: type-II maximum likelihood."""
 
-import warnings
 from functools import partial
 
 import jax
@@ -17,14 +16,10 @@ from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.priors import Blocks
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import scale
-from jaxsbl.model.status import Status, first_fault, is_invalid, raise_if_direct
+from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.driver import Solution, minimize
 from jaxsbl.solvers.newton import Newton
-
-
-class ConvergenceWarning(UserWarning):
-    """A direct call of `fit` stopped short of its tolerance."""
 
 
 def fit(
@@ -83,10 +78,7 @@ def fit(
 
     with single_threaded_lapack():
         result = _fit(inputs, solver, gamma, bool(prune))
-        status = raise_if_direct(result, result.status)
-    if status:
-        message = f"fit did not converge (optimality {result.optimality:.1e}): {status.message}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        report_if_direct(result, result.status, "fit", stacklevel=3)
     return result
 
 

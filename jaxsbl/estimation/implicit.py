@@ -85,7 +85,7 @@ def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         hessian = jnp.block([[hessian, border[: len(blocks)]], [border.T]])
         free = jnp.concatenate([free, _shared_free(leaders, local, gradient[len(blocks) :])])
 
-    change = assemble(-_solve(hessian, push, free), given)
+    change = assemble(-solve_free(hessian, push, free), given)
     change = change._replace(gamma=jnp.zeros_like(parameters.gamma).at[blocks].add(change.gamma))
     return (parameters, cost), (change, cost_change)
 
@@ -106,7 +106,7 @@ def _shared_free(problem: Problem, parameters: Parameters, gradient: Array) -> A
     return is_free(gradient, lower[part], upper[part])
 
 
-def _solve(hessian: Array, right: Array, free: Array) -> Array:
+def solve_free(hessian: Array, right: Array, free: Array) -> Array:
     """H⁻¹ ``right`` on the free unknowns, and 0 on the others."""
     scale = lax.stop_gradient(free * safe_divide(1, safe_sqrt(diagonal(hessian))))
     # Duplicate columns leave H singular, and share the change between them.

@@ -1,5 +1,6 @@
 """How a computation ended, and how a direct call reports that."""
 
+import warnings
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial, wraps
@@ -15,6 +16,10 @@ from jaxsbl.linalg import single_threaded_lapack
 R = TypeVar("R")
 
 
+class ConvergenceWarning(UserWarning):
+    """A direct call stopped short of its tolerance."""
+
+
 class Status(IntEnum):
     """The outcome of one trial. ``Status(code).message`` says what to try next."""
 
@@ -23,6 +28,8 @@ class Status(IntEnum):
     STALLED = 2
     NEEDS_64_BITS = 3
     TOO_MANY_TO_PRUNE = 4
+    TOO_MANY_SOURCES = 5
+    COARSE_GRID = 6
     NEEDS_LOADING = 10
     BAD_DICTIONARY = 20
     BAD_DATA = 21
@@ -53,6 +60,11 @@ _MESSAGES = {
     Status.TOO_MANY_TO_PRUNE: (
         "more blocks are significant than pruning holds, and the weakest were lost: use prune=False"
     ),
+    Status.TOO_MANY_SOURCES: (
+        "more sources are significant than the result holds, so it has the strongest: raise "
+        "max_sources, or give their number"
+    ),
+    Status.COARSE_GRID: "the grid is too coarse for the aperture: raise grid",
     Status.NEEDS_LOADING: (
         "the covariance of the data is singular, as it is with fewer snapshots than sensors: "
         "mvab needs loading, such as loading=0.05"
@@ -108,6 +120,13 @@ def raise_if_direct(result: Any, status: Array) -> Status | None:
     if outcome >= Status.NEEDS_LOADING:
         raise ValueError(outcome.message)
     return outcome
+
+
+def report_if_direct(result: Any, status: Array, subject: str, stacklevel: int) -> None:
+    """`raise_if_direct`, and warn if a direct call stopped short."""
+    if outcome := raise_if_direct(result, status):
+        message = f"{subject} did not converge: {outcome.message}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
 
 
 def checked(kernel: Callable[..., tuple[R, Array]], static: str | tuple = ()) -> Callable[..., R]:

@@ -1,0 +1,211 @@
+"""Newton's method in the directions and powers of a few sources, and in the noise."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsbl.doa.region import Region
+from jaxsbl.doa.waves import plane_waves
+from jaxsbl.estimation.implicit import solve_free
+from jaxsbl.linalg import (
+    abs2,
+    adjoint,
+    diagonal,
+    epsilon,
+    gram,
+    identity_like,
+    inner,
+    matmul,
+    safe_divide,
+    safe_sqrt,
+    select,
+    solve_positive,
+)
+from jaxsbl.model.evidence import cost_of, whiten_model
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.scaling import ZERO_NOISE
+
+_FIRST_DAMPING, _DAMPING_FACTOR = 1e-2, 5.0
+_LONGEST_STEP = 3.0
+
+
+class Sources(NamedTuple):
+    """A fixed number of places for sources, and the noise."""
+
+    unknowns: Array
+    """For each place, log γ and then its coordinates in the region."""
+    log_noise: Array
+    """For each bin, of the noise above the least that the precision resolves."""
+    present: Array
+
+    @property
+    def number(self) -> Array:
+        return jnp.count_nonzero(self.present)
+
+    @property
+    def gamma(self) -> Array:
+        return jnp.where(self.present, jnp.exp(self.unknowns[:, 0]), 0)
+
+    def moved(self, step: Array) -> "Sources":
+        unknowns, log_noise = jnp.split(step, [self.unknowns.size])
+        unknowns = self.unknowns + unknowns.reshape(self.unknowns.shape)
+        return Sources(unknowns, self.log_noise + log_noise, self.present)
+
+
+class Scene(NamedTuple):
+    """An array and its data."""
+
+    problem: Problem
+    """Over the grid. It says whether the noise is learned."""
+    noise: Array
+    """As given, or else the data's mean power."""
+    positions: Array
+    wavelengths: Array
+    region: Region
+
+    def at(self, sources: Sources) -> tuple[Problem, Parameters]:
+        """The problem whose atoms are the sources."""
+        directions = self.region.directions(sources.unknowns[:, 1:])
+        dictionary = plane_waves(self.positions, directions, self.wavelengths)
+        noise = self.noise
+        if self.problem.learn_noise:
+            noise = ZERO_NOISE * self.problem.least_noise + jnp.exp(sources.log_noise)
+        return replace(self.problem, dictionary=dictionary), Parameters(sources.gamma, noise, None)
+
+
+class Expansion(NamedTuple):
+    """The cost to second order, in the order of `Sources.moved`."""
+
+    frame: Array
+    cost: Array
+    gradient: Array
+    hessian: Array
+    fisher: Array
+    """The diagonal of the Fisher information, or 0 for an unknown that is held."""
+
+
+def expand(scene: Scene, sources: Sources, near: Array | None = None) -> Expansion:
+    """Differentiate the cost, using that each unknown changes the whitened Σ by u vᴴ + v uᴴ."""
+    problem, parameters = scene.at(sources)
+    whitener = whiten_model(problem, parameters, near)
+    frame, (places, each) = whitener.matrix, sources.unknowns.shape
+    sample = gram(matmul(frame, problem.data))
+    misfit = identity_like(sample) - sample
+    v, u, second = _whitened_jets(scene, sources, problem, frame)
+    v = jnp.repeat(v, each, axis=-1)
+    noise = jnp.exp(sources.log_noise)[:, None, None] * gram(frame) * problem.learn_noise
+    noise *= jnp.any(problem.whitener != 0, axis=-1, keepdims=True)
+
+    def blocks(matrix: Array) -> list[list[Array]]:
+        return [jnp.split(half, 2, axis=-1) for half in jnp.split(matrix, 2, axis=-2)]
+
+    # The part from the first derivatives D of Σ is 2 tr(D_p D_q X), with X = S − I/2.
+    both, x = jnp.concatenate([u, v], axis=-1), sample - identity_like(sample) / 2
+    weighted = matmul(x, both)
+    (uu, uv), (vu, vv) = blocks(matmul(adjoint(both), both))
+    (uxu, uxv), (vxu, vxv) = blocks(matmul(adjoint(both), weighted))
+    pairs = 2 * (inner(vu, uxv) + inner(vv, uxu) + inner(uu, vxv) + inner(uv, vxu)).sum(axis=0)
+    crossed = inner(jnp.roll(both, u.shape[-1], axis=-1), matmul(noise, weighted)).sum(axis=1)
+    border = 2 * crossed.reshape(len(frame), 2, -1).sum(axis=1)
+
+    # The part from the second derivatives joins only the unknowns of one source.
+    pulled_u, pulled_v = jnp.split(both / 2 - weighted, 2, axis=-1)
+    own = jnp.kron(jnp.eye(places), jnp.ones((each, each))).astype(pairs.dtype)
+    bent = inner(second, pulled_v[..., None]).sum(axis=(0, 1))
+    pairs += 2 * own * ((uu / 2 - uxu).real.sum(axis=0) + jnp.tile(bent, places))
+
+    noise_slope = inner(noise, misfit).sum(axis=(1, 2))
+    corner = 2 * inner(matmul(noise, x), noise).sum(axis=(1, 2)) + noise_slope
+    information = 2 * (diagonal(uu) * diagonal(vv) + diagonal(uv * uv)).sum(axis=0)
+    return Expansion(
+        frame,
+        cost_of(problem, parameters, whitener),
+        jnp.concatenate([2 * inner(v, pulled_u).sum(axis=(0, 1)), noise_slope]),
+        jnp.block([[pairs, border.T], [border, jnp.diag(corner)]]),
+        jnp.concatenate([information, abs2(noise).sum(axis=(1, 2))]),
+    )
+
+
+def _whitened_jets(scene: Scene, sources: Sources, problem: Problem, frame: Array) -> list[Array]:
+    """Each source's column of the root of Σ, and its first and second derivatives, whitened."""
+
+    def log_column(unknowns: Array) -> Array:
+        lead = jnp.sum(scene.positions * scene.region.directions(unknowns[1:]), axis=-1)
+        return unknowns[0] / 2 + 2j * jnp.pi * lead / scene.wavelengths[:, None]
+
+    first = jax.vmap(jax.jacfwd(log_column), out_axes=2)(sources.unknowns)
+    second = jax.vmap(jax.jacfwd(jax.jacfwd(log_column)), out_axes=2)(sources.unknowns)
+    column = problem.dictionary * safe_sqrt(sources.gamma)
+    first, second = (
+        column[..., None] * first,
+        column[..., None, None] * (second + first[..., None] * first[..., None, :]),
+    )
+    whitener, rows = matmul(frame, problem.whitener), column.shape[:2]
+    jets = [matmul(whitener, jet.reshape(*rows, -1)) for jet in (column, first, second)]
+    return [*jets[:2], jets[2].reshape(*jets[1].shape, -1)]
+
+
+class Refined(NamedTuple):
+    sources: Sources
+    cost: Array
+    converged: Array
+
+
+def refine(scene: Scene, sources: Sources, tol: float | Array, max_steps: float | Array) -> Refined:
+    """Take damped steps until one promises less than ``tol`` in log-evidence."""
+    dtype = sources.unknowns.dtype
+    rounding = 4 * epsilon(sources.unknowns) * scene.problem.data[..., 0].size
+    tol = jnp.maximum(tol / scene.problem.nats, rounding)
+
+    def attempt(carry: tuple) -> tuple:
+        sources, here, step, damping, steps, _ = carry
+        trial = sources.moved(step)
+        there = expand(scene, trial, here.frame)
+        lower = there.cost < here.cost + rounding + 4 * epsilon(step) * jnp.abs(here.cost)
+        sources, here = select(lower, (trial, there), (sources, here))
+        damping = jnp.where(lower, damping / _DAMPING_FACTOR, damping * _DAMPING_FACTOR**2)
+        step, damping = _damped_step(here, damping, tol)
+        promise = -jnp.sum(step * here.gradient) * (1 + damping)
+        return sources, here, step, damping, steps + 1, promise < tol
+
+    shapes = jax.eval_shape(expand, scene, sources)
+    nowhere = jax.tree.map(jnp.zeros_like, shapes)._replace(
+        frame=identity_like(scene.problem.whitener), cost=jnp.array(jnp.inf, dtype)
+    )
+    first = sources, nowhere, nowhere.gradient, jnp.array(_FIRST_DAMPING, dtype), 0, False
+    last = lax.while_loop(lambda carry: ~carry[5] & (carry[4] < max_steps), attempt, first)
+    return Refined(last[0], last[1].cost, jnp.asarray(last[5]))
+
+
+def _damped_step(here: Expansion, damping: Array, tol: Array) -> tuple[Array, Array]:
+    """A step downhill, and the damping that it took to make the Hessian positive definite."""
+    # The floor holds back an unknown on which the cost hardly depends, as at endfire.
+    scale = safe_divide(here.fisher > 0, jnp.sqrt(here.fisher + jnp.abs(here.gradient) + tol))
+    hessian = here.hessian * scale * scale[:, None]
+
+    def solve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        damping = carry[1] * _DAMPING_FACTOR
+        matrix = hessian + damping * identity_like(hessian)
+        return -scale * solve_positive(matrix, (scale * here.gradient)[:, None])[:, 0], damping
+
+    first = jnp.full_like(scale, jnp.nan), jnp.maximum(damping, 1e-5) / _DAMPING_FACTOR
+    step, damping = lax.while_loop(lambda c: jnp.isnan(c[0]).any() & (c[1] < 1e9), solve, first)
+    return step.clip(-_LONGEST_STEP, _LONGEST_STEP), damping
+
+
+@jax.custom_jvp
+def follow_minimum(scene: Scene, sources: Sources) -> Sources:
+    """``sources``, with the derivative of the minimum that they have reached."""
+    return sources
+
+
+@follow_minimum.defjvp
+def _minimum_jvp(primals: tuple, tangents: tuple) -> tuple[Sources, Sources]:
+    sources = follow_minimum(*primals)
+    here, change = jax.jvp(lambda scene: expand(scene, sources), primals[:1], tangents[:1])
+    step = -solve_free(here.hessian, change.gradient, here.fisher > 0)
+    origin = jax.tree.map(jnp.zeros_like, sources)
+    return sources, origin.moved(step)._replace(present=tangents[1].present)

@@ -1,0 +1,144 @@
+"""Choosing the sources: start from the peaks of a fit on the grid, then drop and add them."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsbl.doa.refinement import Refined, Scene, Sources, refine
+from jaxsbl.estimation.pruning import gains_and_coupling, weakest
+from jaxsbl.linalg import abs2, principal_axes, safe_divide, select
+from jaxsbl.model.evidence import scan, whiten_model
+from jaxsbl.model.problem import Parameters
+from jaxsbl.solvers.driver import minimize
+from jaxsbl.solvers.newton import Newton
+from jaxsbl.solvers.selection import largest
+
+# About the chance that noise alone yields a source.
+_FALSE_ALARMS = 0.02
+_GRID_SOLVER = Newton(tol=0.02, max_steps=4)
+# The grid is too coarse for a noise below this share of the data's power.
+_GRID_NOISE = 3e-3
+# The tolerance in log-evidence and the steps of a refinement: while searching, and at the end.
+_ROUGH, _FINE = (0.05, 25), (1e-4, 300)
+# Dropping stops this many prices below the best score.
+_HOPELESS = 3
+
+
+class _Search(NamedTuple):
+    candidate: Sources
+    best: Refined
+    score: Array
+    grown: Array
+    """Whether adding a source to the best has been tried."""
+    thorough: Array
+    """Until the first descent to no sources ends. Before, many sources may stand in for noise."""
+    last: Array
+    done: Array
+    rounds: Array
+
+
+def search(scene: Scene, places: int, most: int) -> Refined:
+    """At most ``most`` sources, with the highest log-evidence less a price for each."""
+    problem = scene.problem
+    price = _price(scene)
+    allowed = jnp.count_nonzero(_crowding(scene, jnp.arange(1, places + 1)) <= 0.5)
+    allowed = jnp.maximum(allowed, 1)
+
+    def advance(state: _Search) -> _Search:
+        model = refine(scene, state.candidate, *select(state.last, _FINE, _ROUGH))
+        count = model.sources.number
+        score = -problem.nats * model.cost - price * count / (1 - _crowding(scene, count))
+        improved = state.last | ((score > state.score + 0.1) & (count <= most))
+        best, best_score = select(improved, (model, score), (state.best, state.score))
+        grown = state.grown & ~improved
+
+        hopeful = state.thorough | (score > best_score - _HOPELESS * price) | (count > most)
+        dropping = hopeful & (count > 0)
+        adding = ~dropping & ~grown & (best.sources.number < allowed)
+        last = ~(dropping | adding) | (state.rounds > 12 * places)
+        candidate = lax.cond(
+            dropping, lambda: _drop(scene, model.sources, price), lambda: _add(scene, best.sources)
+        )
+        candidate = select(last, best.sources, candidate)
+        return _Search(
+            candidate,
+            best,
+            best_score,
+            grown | adding,
+            state.thorough & dropping,
+            last,
+            state.last,
+            state.rounds + 1,
+        )
+
+    start, no = _grid_peaks(scene, places), jnp.array(False)
+    start = start._replace(present=start.present & (jnp.arange(places) < allowed))
+    worst = jnp.array(-jnp.inf, start.unknowns.dtype)
+    first = _Search(start, Refined(start, -worst, no), worst, no, ~no, no, no, jnp.int32(0))
+    return lax.while_loop(lambda state: ~state.done, advance, first).best
+
+
+def _price(scene: Scene) -> Array:
+    """The gain in log-evidence that noise alone seldom reaches anywhere, by Rice's formula."""
+    rough = jnp.log(scene.region.beams / _FALSE_ALARMS)
+    each = rough / scene.problem.snapshots / len(scene.noise)
+    # The highest q/s of noise is well above 1 when snapshots are few, and it then gains less.
+    ratio = 1 + each + jnp.sqrt(2 * each)
+    return rough - jnp.log(ratio) / 2 + (scene.region.angles - 1) * jnp.log(rough) / 2
+
+
+def _crowding(scene: Scene, count: Array) -> Array:
+    """The share of the data left to the noise that the sources' angles could fit away."""
+    problem = scene.problem
+    if not problem.learn_noise or problem.snapshots >= problem.sensors:
+        return jnp.zeros(count.shape, scene.noise.dtype)
+    left = 2 * problem.snapshots * jnp.maximum(problem.rank - count[..., None], 1e-3).sum(axis=-1)
+    return jnp.minimum(count * scene.region.angles / left, 0.9)
+
+
+def _grid_peaks(scene: Scene, places: int) -> Sources:
+    """The strongest peaks of a rough fit, each with the power of its neighbours."""
+    problem, noise = replace(scene.problem, learn_noise=False), scene.noise
+    if scene.problem.learn_noise:
+        noise = principal_axes(problem.data)[0][:, -1] / 2
+    noise = jnp.maximum(noise, _GRID_NOISE * problem.power / problem.sensors)
+    noise = jnp.where(noise > 0, noise, scene.noise)
+    start = Parameters(jnp.zeros(problem.blocks, noise.dtype), noise, None)
+    start = start._replace(gamma=_GRID_SOLVER.start(problem, start, False))
+    gamma = minimize(_GRID_SOLVER, problem, start).parameters.gamma
+
+    leaders = largest(gamma, min(3 * places, problem.blocks))
+    coordinates = scene.region.grid()[leaders]
+    directions = scene.region.directions(coordinates)
+    near = (
+        abs2(directions[:, None] - directions).sum(-1) < jnp.radians(1.7 * scene.region.step) ** 2
+    )
+    is_peak = (gamma[leaders] > 0) & ~jnp.tril(near, -1).any(axis=1)
+    power = is_peak * jnp.sum(near * gamma[leaders], axis=1)
+    peaks = largest(power, places)
+    log_power = jnp.log(jnp.where(power > 0, power, 1))
+    unknowns = jnp.column_stack([log_power, coordinates])[peaks]
+    return Sources(unknowns, jnp.log(noise), power[peaks] > 0)
+
+
+def _drop(scene: Scene, sources: Sources, price: Array) -> Sources:
+    """Without the weakest source, and without others that are both negligible and on their own."""
+    gains, coupled = gains_and_coupling(*scene.at(sources))
+    order = jnp.where(sources.present, jnp.minimum(gains, 1e30), jnp.inf)
+    dropped = weakest(gains, coupled, gains < price / 2).at[order.argmin()].set(True)
+    # What they explained goes to the noise, which could be slow to grow back from near zero.
+    lost = jnp.sum(dropped * sources.gamma) * abs2(scene.problem.whitener).sum(axis=-1).mean(-1)
+    log_noise = jnp.logaddexp(sources.log_noise, jnp.log(lost / 4))
+    return Sources(sources.unknowns, log_noise, sources.present & ~dropped)
+
+
+def _add(scene: Scene, sources: Sources) -> Sources:
+    """With one more source, at the grid point that gains most."""
+    s, q = scan(scene.problem, whiten_model(*scene.at(sources)).matrix, None)
+    ratio = safe_divide(q, s)
+    point, place = ratio.argmax(), sources.present.argmin()
+    log_power = jnp.log(jnp.maximum(ratio[point] - 1, 1e-3) / jnp.where(s > 0, s, 1)[point])
+    unknowns = sources.unknowns.at[place].set(jnp.append(log_power, scene.region.grid()[point]))
+    return Sources(unknowns, sources.log_noise, sources.present.at[place].set(True))
