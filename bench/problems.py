@@ -116,3 +116,15 @@ def ecg_problems(recording):
     windows = windows - windows.mean(axis=1, keepdims=True)
     dictionaries = gaussian(np.random.default_rng(0), (12, 128, 256)) / np.sqrt(128)
     return dictionaries, np.einsum("wsa,wa->ws", dictionaries, windows), windows
+
+
+MICROPHONES = 0.02285 * np.array([[1, 1, 0], [-1, 1, 0], [-1, -1, 0], [1, -1, 0]])
+TALKERS = [180, 225, 270]
+
+
+def delayed(waveform, sample_rate, positions, azimuth, elevation=0.0, speed=343.0):
+    """A plane wave at each sensor: the nearer to the source, the earlier it arrives."""
+    a, e = np.radians([azimuth, elevation])
+    leads = positions @ [np.cos(e) * np.cos(a), np.cos(e) * np.sin(a), np.sin(e)] / speed
+    frequencies = np.fft.rfftfreq(len(waveform), 1 / sample_rate)
+    return np.fft.irfft(np.fft.rfft(waveform) * np.exp(2j * np.pi * np.outer(leads, frequencies)))

@@ -1,13 +1,12 @@
 """Fixtures that all the tests share."""
 
 import os
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-RECORDINGS = Path(__file__).parents[2] / "shared" / "data"
+from bench.recordings import RECORDINGS
 
 # The tests compile hundreds of programs, and run most of them once.
 jax.config.update("jax_disable_most_optimizations", True)

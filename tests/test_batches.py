@@ -131,6 +131,7 @@ def everything(dictionary, data, noise, rho):
         jaxsbl.mvab(doa.steering(positions, data[0], distance=9.0), waves).apply(waves),
         doa.cramer_rao(positions, data[0, :2]),
         doa.angular_error(data[0], data[1]),
+        doa.locate_wideband(jnp.tile(data, 9), 100, positions, band=(10, 40), grid=32),
     ]
 
 

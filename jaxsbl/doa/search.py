@@ -21,7 +21,7 @@ _GRID_SOLVER = Newton(tol=0.02, max_steps=4)
 # The grid is too coarse for a noise below this share of the data's power.
 _GRID_NOISE = 3e-3
 # The tolerance in log-evidence and the steps of a refinement: while searching, and at the end.
-_ROUGH, _FINE = (0.05, 25), (1e-4, 300)
+_ROUGH, _FINE = (0.05, 25), (0.0, 300)
 # Dropping stops this many prices below the best score.
 _HOPELESS = 3
 
@@ -86,7 +86,7 @@ def _price(scene: Scene) -> Array:
     each = rough / scene.problem.snapshots / len(scene.noise)
     # The highest q/s of noise is well above 1 when snapshots are few, and it then gains less.
     ratio = 1 + each + jnp.sqrt(2 * each)
-    return rough - jnp.log(ratio) / 2 + (scene.region.angles - 1) * jnp.log(rough) / 2
+    return rough - jnp.log(ratio) / 2 + (scene.region.angles - 1) * jnp.log(rough)
 
 
 def _crowding(scene: Scene, count: Array) -> Array:

@@ -75,10 +75,16 @@ def fit(
     if prune not in (True, False):
         raise ValueError(f"prune must be True or False, not {prune!r}")
     gamma = None if init is None else check_gamma("init", init, inputs)
+    return fit_inputs(inputs, solver, gamma, bool(prune), stacklevel=4)
 
+
+def fit_inputs(
+    inputs: Inputs, solver: Solver, init: Array | None, prune: bool, stacklevel: int
+) -> Fit:
+    """`fit`, on arguments that have been checked."""
     with single_threaded_lapack():
-        result = _fit(inputs, solver, gamma, bool(prune))
-        report_if_direct(result, result.status, "fit", stacklevel=3)
+        result = _fit(inputs, solver, init, prune)
+        report_if_direct(result, result.status, "fit", stacklevel)
     return result
 
 

@@ -53,6 +53,8 @@ class Inputs:
     snapshots: float = field(metadata={"static": True})
     is_covariance: bool = field(metadata={"static": True})
     learn_rho: bool = field(metadata={"static": True})
+    independence: float | Array = 1.0
+    """Independent snapshots over ``snapshots``. A new value does not compile again."""
 
     @property
     def bin_shape(self) -> tuple[int, ...]:

@@ -45,6 +45,7 @@ class Problem:
     snapshots: float = field(metadata={"static": True})
     learn_rho: bool = field(default=False, metadata={"static": True})
     learn_noise: bool = field(default=False, metadata={"static": True})
+    independence: float | Array = 1.0
 
     @property
     def sensors(self) -> int:
@@ -59,9 +60,9 @@ class Problem:
         return jnp.iscomplexobj(self.data)
 
     @property
-    def nats(self) -> float:
+    def nats(self) -> float | Array:
         """The log-evidence that one unit of cost is worth."""
-        return self.snapshots if self.is_complex else self.snapshots / 2
+        return self.independence * self.snapshots / (1 if self.is_complex else 2)
 
     @property
     def rank(self) -> Array:

@@ -105,6 +105,7 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
         size=inputs.size,
         snapshots=inputs.snapshots,
         learn_rho=inputs.learn_rho,
+        independence=inputs.independence,
     )
     status = first_fault(
         (~_is_finite(inputs.dictionary), Status.BAD_DICTIONARY),

@@ -1,0 +1,182 @@
+"""Directions from simulated scenes and real recordings."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.io import loadmat, wavfile
+
+import jaxsbl
+from bench.problems import MICROPHONES, TALKERS, delayed
+from jaxsbl import Status, doa
+from tests.test_gradients import assert_derivative
+
+KEY, LINE, RING = jax.random.key(0), doa.ula(10), doa.circular(8)
+ANGLES = np.array([-40.3, -10.6, 25.4])
+
+
+def on_the_line(key, azimuth, power, snr, correlation):
+    data = doa.simulate(key, LINE, azimuth, power=power, snr=snr, correlation=correlation)
+    found = doa.locate(data, LINE)
+    return found, doa.angular_error(found.azimuth, azimuth)
+
+
+def study(azimuth=ANGLES, power=(1, 1, 1), snr=20, correlation=0, trials=256):
+    args = [np.asarray(x, float) for x in (azimuth, power, snr, correlation)]
+    return jaxsbl.monte_carlo(on_the_line, KEY, trials, args=args, batch_size=16, progress=False)
+
+
+@pytest.mark.parametrize(("snr", "correlation"), [(10, 0), (20, 0), (30, 0), (20, 0.995), (30, 1)])
+def test_count_and_accuracy_reach_the_bound(snr, correlation):
+    found, errors = study(snr=snr, correlation=correlation)
+    bound = doa.cramer_rao(LINE, ANGLES, snr=float(snr), correlation=float(correlation))
+    assert found.converged.all()
+    assert np.mean(found.count == 3) >= 0.95
+    assert np.sqrt(np.mean(errors**2) / np.mean(bound**2)) < 1.2
+    assert_allclose(np.median(found.noise), 3 / 10 ** (snr / 10), rtol=0.02)
+
+
+def test_pure_noise_has_no_sources():
+    found, _ = study(snr=-100)
+    assert np.mean(found.count == 0) >= 0.95
+    assert np.isnan(found.azimuth[found.count == 0]).all()
+
+
+def test_sources_come_strongest_first_with_their_powers():
+    found, _ = study(power=(1, 9, 3), trials=16)
+    assert_allclose(np.median(found.azimuth[:, :3], axis=0), ANGLES[[1, 2, 0]], atol=0.1)
+    assert_allclose(np.median(found.power[:, :3], axis=0), [9, 3, 1], rtol=0.1)
+
+
+@pytest.mark.parametrize("azimuth", [90.0, -89.0, 10.5, 10.0])
+def test_endfire_and_midway_sources_are_counted_once(azimuth):
+    found, _ = study([azimuth, 0, 0], (1, 0, 0), trials=32)
+    assert np.mean(found.count == 1) >= 0.9
+    assert np.all(np.abs(found.azimuth[:, 0]) <= 90)
+    # At half a wavelength the two endfire directions give the same data.
+    assert_allclose(np.abs(found.azimuth[:, 0]), abs(azimuth), atol=3 if abs(azimuth) > 80 else 0.1)
+
+
+def test_identical_waveforms():
+    found, errors = study([-20, 25, 0], (1, 1, 0), snr=10, correlation=1, trials=16)
+    assert np.median(found.count) == 2
+    assert errors[:, :2].max() < 0.5
+
+
+def test_more_sources_than_sensors():
+    def trial(key):
+        data = doa.simulate(key, doa.nested(3, 3), np.linspace(-60, 60, 9), snapshots=500)
+        found = doa.locate(data, doa.nested(3, 3))
+        return found.count, doa.angular_error(found.azimuth, np.linspace(-60, 60, 9))
+
+    count, errors = jaxsbl.monte_carlo(trial, KEY, 64, progress=False)
+    assert np.mean(count == 9) >= 0.9
+    assert np.median(errors) < 0.5
+
+
+def test_asking_for_too_many_gives_nan_in_any_units():
+    data = np.asarray(doa.simulate(KEY, LINE, [-20.0, 25.0], power=[2, 1], snr=20))
+    for unit, length in (1.0, 1.0), (1e-13, 0.004):
+        found = doa.locate(unit * data, length * LINE + 1, wavelength=length, sources=10, grid=180)
+        assert_allclose(found.azimuth, [-20, 25] + [np.nan] * 8, atol=0.1)
+    assert doa.locate(0 * data, LINE, sources=10, grid=180).count == 0
+    with pytest.raises(ValueError, match="data must be finite"):
+        doa.locate(np.nan * data, LINE, sources=10, grid=180)
+
+    # A range narrows the search, and says on which side of the line the sources are.
+    behind = doa.locate(data, LINE, sources=10, azimuth=(100, 260), grid=180)
+    assert_allclose(behind.azimuth[:2], [200, 155], atol=0.1)
+    with pytest.warns(UserWarning, match="ambiguous"):
+        doa.locate(data, 2 * LINE, sources=10, grid=180)
+    with pytest.warns(jaxsbl.ConvergenceWarning, match="grid"):
+        doa.locate(data, 10 * LINE + np.sin(7 * LINE), sources=10, grid=180, wavelength=0.3)
+
+
+def test_traced_positions_of_any_geometry(rng):
+    @jax.jit
+    def find(positions, azimuth, elevation):
+        return doa.locate(
+            doa.simulate(KEY, positions, azimuth, elevation, snr=30), positions, max_sources=2
+        )
+
+    tilted = RING @ np.array([[0.8, 0, -0.6], [0, 1, 0], [0.6, 0, 0.8]])
+    for positions, azimuth, elevation in [
+        (RING, 0.0, 30.0),
+        (RING, 359.9, 0.0),
+        (RING, 120.0, 88.0),
+        (tilted, 10.0, -10.0),
+        (rng.uniform(0, 1, (8, 3)), 200.0, -50.0),
+        (doa.ula(8), -35.0, 0.0),
+        (doa.ula(8)[:, [1, 0, 2]], 150.0, 0.0),
+        (doa.ula(8)[:, [0, 2, 1]], 0.0, -25.0),
+    ]:
+        found = find(positions, azimuth, elevation)
+        assert (found.count, found.status) == (1, Status.CONVERGED), found
+        assert 0 <= found.azimuth[0] < 360 or azimuth < 0
+        error = doa.angular_error(found.azimuth, azimuth, found.elevation, elevation)
+        assert error < (2 if azimuth == 359.9 else 0.2)
+    crowded = find(RING, np.array([0.0, 120, 240]), 30.0)
+    assert (crowded.count, crowded.status) == (2, Status.TOO_MANY_SOURCES)
+
+
+@pytest.mark.usefixtures("x64")
+def test_directions_differentiate(rng):
+    def loss(data, positions):
+        found = doa.locate(data, positions, sources=2, elevation=0.0, grid=90)
+        return found.azimuth[0] - found.azimuth[1] + found.power[0] + found.noise
+
+    data = np.asarray(doa.simulate(KEY, RING, [40.0, 170.0], power=[2, 1], snapshots=6))
+    assert_derivative(rng, loss, data, RING, step=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("elements", "tolerance"), [(10, 1.5), (86, 0.2)])
+def test_real_radar(recordings, elements, tolerance):
+    snapshot = loadmat(recordings / "radar" / "realData_demo.mat")["bv_final"][0, :elements]
+    found = doa.locate(snapshot, doa.ula(elements), sources=2)
+    assert_allclose(np.sort(found.azimuth), [0, 7], atol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["1src_150cm", "2src_050cm", "2src_150cm", "2src_250cm"])
+def test_real_talkers(recordings, name):
+    rate, samples = wavfile.read(recordings / "microphones" / f"{name}.wav")
+    count = int(name[0])
+    # One length, for one compilation.
+    found = doa.locate_wideband(
+        samples[:90_000].T, rate, MICROPHONES, band=(1000, 5000), sources=count
+    )
+    assert_allclose(np.sort(found.azimuth), TALKERS[:count], atol=10)
+
+
+def test_neither_a_loud_bin_nor_a_silent_one_misleads(rng):
+    def record(waveform, azimuth):
+        return delayed(waveform, 16_000, MICROPHONES, azimuth, 20)
+
+    spectra = np.fft.rfft(
+        record(rng.standard_normal(90_000), 30) + 0.3 * rng.standard_normal((4, 90_000))
+    )
+    spectra[:, 16_000:18_000] = 0
+    tone = np.cos(2 * np.pi * 2000 / 16_000 * np.arange(90_000))
+    signal = np.fft.irfft(spectra) + 200 * record(tone, 250)
+    found = doa.locate_wideband(signal, 16_000, MICROPHONES, band=(1000, 5000), sources=1)
+    assert_allclose([found.azimuth[0], found.elevation[0]], [30, 20], atol=2)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: doa.locate(np.ones((200, 10)), LINE), r"\(200, 10\)"),
+        (lambda: doa.locate(np.ones(10), LINE, sources=0), "sources"),
+        (lambda: doa.locate(np.ones(10), LINE, wavelength=0), "wavelength"),
+        (lambda: doa.locate(np.ones(10), LINE, azimuth=(20, -20)), "ascend"),
+        (lambda: doa.locate(np.ones(10), LINE * np.nan), "positions"),
+        (lambda: doa.locate(np.ones(8), RING, wavelength=1e-4), "too large"),
+        (
+            lambda: doa.locate_wideband(np.ones((99, 4)), 8000, MICROPHONES, band=(1, 2)),
+            r"\(99, 4\)",
+        ),
+        (lambda: doa.locate_wideband(np.ones((4, 99)), 8000, MICROPHONES, band=(1, 5000)), "band"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
