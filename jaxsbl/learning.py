@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from jaxsbl.estimation.fitting import fit
 from jaxsbl.estimation.result import Fit
-from jaxsbl.linalg import single_threaded_lapack
+from jaxsbl.linalg import entry_point
 from jaxsbl.model.inputs import Covariance, Data, as_array
 from jaxsbl.model.status import ConvergenceWarning, is_invalid, raise_if_direct
 
@@ -87,20 +87,19 @@ def learn(
     sets = sets if batched else jax.tree.map(lambda x: jnp.asarray(x)[None], sets)
     prune = fit_options.pop("prune", False)
 
-    with single_threaded_lapack():
-        fits = _fit_all(build_dictionary, prune, params, sets, fit_options, None)
-        if is_invalid(fits.status).all():
-            raise_if_direct(None, fits.status[0])
-        fit_options.pop("init", None)
-        state, following, history = optimizer.init(params), params, []
-        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
-        for _ in (bar := tqdm(range(steps + 1), "learn", unit="step", disable=not progress)):
-            params = following
-            following, state, fits, cost = _step(
-                build_dictionary, prune, optimizer, params, state, sets, fit_options, fits.gamma
-            )
-            history.append((float(cost), int(jnp.sum(~fits.converged))))
-            bar.set_postfix(cost=f"{cost:.6g}", masked=history[-1][1], refresh=False)
+    fits = _fit_all(build_dictionary, prune, params, sets, fit_options, None)
+    if is_invalid(fits.status).all():
+        raise_if_direct(None, fits.status[0])
+    fit_options.pop("init", None)
+    state, following, history = optimizer.init(params), params, []
+    state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
+    for _ in (bar := tqdm(range(steps + 1), "learn", unit="step", disable=not progress)):
+        params = following
+        following, state, fits, cost = _step(
+            build_dictionary, prune, optimizer, params, state, sets, fit_options, fits.gamma
+        )
+        history.append((float(cost), int(jnp.sum(~fits.converged))))
+        bar.set_postfix(cost=f"{cost:.6g}", masked=history[-1][1], refresh=False)
 
     costs, masked = map(jnp.asarray, zip(*history, strict=True))
     if not fits.converged.all():
@@ -111,7 +110,7 @@ def learn(
     return Learned(params, fits if batched else jax.tree.map(lambda x: x[0], fits), costs, masked)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(entry_point, static=("build", "prune"))
 def _fit_all(
     build: Callable, prune: bool, params: Any, sets: Data, options: dict, gamma: Array | None
 ) -> Fit:
@@ -124,7 +123,7 @@ def _fit_all(
     return jax.vmap(fit_one)(sets, gamma)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(entry_point, static=("build", "prune", "optimizer"))
 def _step(
     build: Callable,
     prune: bool,

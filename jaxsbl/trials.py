@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from tqdm.auto import tqdm
 
-from jaxsbl.linalg import single_threaded_lapack
+from jaxsbl.linalg import COMPILER_OPTIONS, single_threaded_lapack
 
 # The most trials in one device's batch, and the most bytes in the batch's largest array. A CPU
 # gains nothing from a long batch, which would only delay the progress bar and Ctrl-C.
@@ -96,7 +96,7 @@ def monte_carlo(
         batch_size = devices << (each.bit_length() - 1)
     size = devices * math.ceil(min(batch_size, trials) / devices)
 
-    run = _batch.lower(trial, size, mesh, np.uint32(0), *shared).compile()
+    run = _batch.lower(trial, size, mesh, np.uint32(0), *shared).compile(COMPILER_OPTIONS)
     results = jax.tree.map(lambda x: np.empty((trials, *x.shape[1:]), x.dtype), run.out_info)
     batches = _in_order(
         lambda start: jax.device_get(run(np.uint32(start), *shared)),

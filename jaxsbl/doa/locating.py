@@ -20,11 +20,12 @@ from jaxsbl.doa.waves import check_positions, plane_waves
 from jaxsbl.estimation.implicit import trusted_if
 from jaxsbl.linalg import (
     diagonal,
+    entry_point,
     gram,
     identity_like,
+    is_traced,
     safe_divide,
     sequential_on_cpu,
-    single_threaded_lapack,
 )
 from jaxsbl.model.inputs import Covariance, Data, as_array, as_real, check_inputs
 from jaxsbl.model.scaling import scale
@@ -191,7 +192,7 @@ def _check_geometry(positions: ArrayLike, name: str, length: ArrayLike) -> tuple
     """Positions and a wavelength or speed, in NumPy unless they are traced."""
     with jax.ensure_compile_time_eval():
         arrays = check_positions(positions), as_real(name, length)
-    where, size = (x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in arrays)
+    where, size = (x if is_traced(x) else np.asarray(x) for x in arrays)
     if size.ndim > 1 or (isinstance(size, np.ndarray) and not np.all((size > 0) & (size < np.inf))):
         raise ValueError(f"{name} must be a positive number, or one for each bin, not {length!r}")
     if isinstance(where, np.ndarray) and not 0 < np.ptp(where, axis=0).sum() < np.inf:
@@ -221,15 +222,12 @@ def _run(
         data = as_array("data", data)
     noise = None if noise is None else as_array("noise", noise)
     warn_if_ambiguous(region, positions, wavelength)
-    with single_threaded_lapack():
-        found = _locate(
-            data, noise, positions, wavelength, region, int(length), sources is not None
-        )
-        report_if_direct(found, found.status, "the search", stacklevel=4)
+    found = _locate(data, noise, positions, wavelength, region, int(length), sources is not None)
+    report_if_direct(found, found.status, "the search", stacklevel=4)
     return found
 
 
-@partial(jax.jit, static_argnums=(5, 6))
+@partial(entry_point, static=("length", "counted"))
 def _locate(
     data: Data,
     noise: Array | None,

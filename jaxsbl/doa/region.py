@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsbl.doa.waves import unit_vectors
-from jaxsbl.linalg import abs2
+from jaxsbl.linalg import abs2, is_traced
 
 Limits = float | tuple[float, float] | None
 
@@ -98,7 +98,7 @@ def search_region(
     positions: Any, wavelengths: Any, azimuth: Limits, elevation: Limits, points: int | None
 ) -> Region:
     """The user's limits where given, and otherwise the array's own."""
-    known = not any(isinstance(x, jax.core.Tracer) for x in (positions, wavelengths))
+    known = not is_traced((positions, wavelengths))
     xp: Any = np if known else jnp
     if not known:
         positions, wavelengths = lax.stop_gradient((positions, wavelengths))
@@ -181,7 +181,7 @@ def _check_limits(name: str, limits: Limits, largest: float) -> tuple[float, flo
 
 def warn_if_ambiguous(region: Region, positions: Any, wavelengths: Any) -> None:
     """Warn of grating lobes: directions that look alike, but whose phases differ by whole turns."""
-    if any(isinstance(x, jax.core.Tracer) for x in (positions, wavelengths)):
+    if is_traced((positions, wavelengths)):
         return
     with jax.ensure_compile_time_eval():
         directions = np.asarray(_grid_directions(region))

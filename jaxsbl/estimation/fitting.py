@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,7 +10,7 @@ from jaxsbl.estimation import pruning
 from jaxsbl.estimation.implicit import differentiable, has_derivative, trusted_if
 from jaxsbl.estimation.noise import estimate_noise
 from jaxsbl.estimation.result import Fit
-from jaxsbl.linalg import sequential_on_cpu, single_threaded_lapack
+from jaxsbl.linalg import entry_point, sequential_on_cpu
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.priors import Blocks
 from jaxsbl.model.problem import Parameters, Problem
@@ -82,13 +81,12 @@ def fit_inputs(
     inputs: Inputs, solver: Solver, init: Array | None, prune: bool, stacklevel: int
 ) -> Fit:
     """`fit`, on arguments that have been checked."""
-    with single_threaded_lapack():
-        result = _fit(inputs, solver, init, prune)
-        report_if_direct(result, result.status, "fit", stacklevel)
+    result = _fit(inputs, solver, init, prune)
+    report_if_direct(result, result.status, "fit", stacklevel)
     return result
 
 
-@partial(jax.jit, static_argnames="prune")
+@partial(entry_point, static="prune")
 def _fit(inputs: Inputs, solver: Solver, init: Array | None, prune: bool) -> Fit:
     problem, given, units, fault = solver.admit(scale(inputs, init))
     noise = given.noise

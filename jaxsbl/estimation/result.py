@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsbl.linalg import is_traced
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.priors import Blocks
 from jaxsbl.model.status import Status
@@ -55,7 +56,7 @@ class Fit:
 
     def __repr__(self) -> str:
         concrete = isinstance(self.status, Array | np.ndarray | np.generic)
-        if not concrete or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self)):
+        if not concrete or is_traced(self):
             return f"Fit(gamma={self.gamma!r}, ...)"
         blocks = self.gamma.shape[-1]
         if self.status.ndim:

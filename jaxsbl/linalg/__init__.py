@@ -1,6 +1,7 @@
 """Every product, factorisation and solve. Leading axes are batch axes throughout."""
 
 from jaxsbl.linalg.batching import sequential_on_cpu, single_threaded_lapack
+from jaxsbl.linalg.compiling import COMPILER_OPTIONS, entry_point, is_traced
 from jaxsbl.linalg.lapack import cholesky_solve, eigh, principal_axes, solve_positive
 from jaxsbl.linalg.products import (
     abs2,
@@ -31,6 +32,7 @@ from jaxsbl.linalg.roots import (
 from jaxsbl.linalg.sharding import is_sharded, shard_automatically
 
 __all__ = [
+    "COMPILER_OPTIONS",
     "Spectrum",
     "Whitener",
     "abs2",
@@ -41,6 +43,7 @@ __all__ = [
     "correlation_spectrum",
     "diagonal",
     "eigh",
+    "entry_point",
     "epsilon",
     "follow_root",
     "follow_whitener",
@@ -49,6 +52,7 @@ __all__ = [
     "inner",
     "invert_positive",
     "is_sharded",
+    "is_traced",
     "matmul",
     "matvec",
     "principal_axes",

@@ -97,7 +97,8 @@ def whiten_model(problem: Problem, parameters: Parameters, near: Array | None = 
     """
     near = identity_like(problem.whitener) if near is None else near
     frame = _refine_frame(*lax.stop_gradient((problem, parameters, near)))
-    fixed = Whitener(identity_like(frame), -2 * jnp.log(diagonal(frame)).sum(axis=-1))
+    # Under vmap a custom derivative needs a batched value, hence the zeros.
+    fixed = Whitener(identity_like(frame) + 0 * frame, -2 * jnp.log(diagonal(frame)).sum(axis=-1))
     moving = follow_whitener(fixed, covariance(problem, parameters, frame))
     return Whitener(matmul(moving.matrix, frame), moving.log_det)
 

@@ -84,7 +84,8 @@ _FIRST_RHO = 0.5
 def as_array(name: str, value: Any) -> Array:
     """``value`` as a JAX array of numbers."""
     try:
-        return jnp.asarray(value)
+        # Unlike asarray, device_put copies a large NumPy array only once.
+        return jax.device_put(value) if type(value) is np.ndarray else jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers: {error}") from error
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import single_threaded_lapack
+from jaxsbl.linalg import entry_point, is_traced
 
 R = TypeVar("R")
 
@@ -114,7 +114,7 @@ def blank_if_invalid(result: Any, status: Array) -> Any:
 
 def raise_if_direct(result: Any, status: Array) -> Status | None:
     """Raise for bad input in a direct call. Returns the status, or None under a transformation."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((result, status))):
+    if is_traced((result, status)):
         return None
     outcome = Status(int(status))
     if outcome >= Status.NEEDS_LOADING:
@@ -136,16 +136,15 @@ def checked(kernel: Callable[..., tuple[R, Array]], static: str | tuple = ()) ->
     keyword arguments that are not arrays.
     """
 
-    @partial(jax.jit, static_argnames=static)
+    @partial(entry_point, static=static)
     @wraps(kernel)
     def compiled(*args: Any, **options: Any) -> tuple[R, Array]:
         result, status = kernel(*args, **options)
         return blank_if_invalid(result, status), status
 
     def call(*args: Any, **options: Any) -> R:
-        with single_threaded_lapack():
-            result, status = compiled(*args, **options)
-            raise_if_direct(result, status)
+        result, status = compiled(*args, **options)
+        raise_if_direct(result, status)
         return result
 
     return call

@@ -1,0 +1,38 @@
+"""Compiling the package's entry points."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+import jax
+
+from jaxsbl.linalg.batching import single_threaded_lapack
+
+R = TypeVar("R")
+
+# On a CPU, jaxlib 0.10's older code generator makes code as fast, in two thirds of the time and a
+# sixth of the memory. Later versions have only the new one.
+COMPILER_OPTIONS: dict[str, Any] = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether a transformation is passing through any of the arrays."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def entry_point(function: Callable[..., R], static: str | tuple = ()) -> Callable[..., R]:
+    """``jax.jit``, with the settings that only a direct call can choose for itself."""
+    nested = jax.jit(function, static_argnames=static)
+    direct = jax.jit(function, static_argnames=static, compiler_options=COMPILER_OPTIONS)
+
+    @wraps(function)
+    def call(*args: Any, **options: Any) -> R:
+        # Inside jit even a new constant is traced.
+        if is_traced((args, jax.device_put(0))):
+            return nested(*args, **options)
+        with single_threaded_lapack():
+            return jax.block_until_ready(direct(*args, **options))
+
+    return call
