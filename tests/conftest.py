@@ -3,13 +3,26 @@
 import os
 
 import jax
+import matplotlib
 import numpy as np
 import pytest
 
 from bench.recordings import RECORDINGS
+from jaxsbl.linalg import COMPILER_OPTIONS
 
 # The tests compile hundreds of programs, and run most of them once.
 jax.config.update("jax_disable_most_optimizations", True)
+flags = [f"--{name}={str(value).lower()}" for name, value in COMPILER_OPTIONS.items()]
+os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
+matplotlib.use("agg")
+
+
+@pytest.fixture
+def optimized():
+    """Compile with full optimisation, for a test that runs for longer than it compiles."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

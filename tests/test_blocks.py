@@ -142,6 +142,7 @@ def recover(dictionary, data, noise, size, prune):
 recover_each = jax.jit(jax.vmap(recover, (0, 0, 0, None, None)), static_argnums=(3, 4))
 
 
+@pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize(("told", "margin"), [(True, 0.5), (False, 1.0)])
 def test_pruned_recovery_is_close_to_the_oracle(rng, told, margin):
     trials = [slides(rng) for _ in range(50)]
@@ -160,6 +161,7 @@ def test_pruned_recovery_is_close_to_the_oracle(rng, told, margin):
     assert abs(np.median(fits.rho) - 0.9) < 0.05
 
 
+@pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize(("size", "snapshots"), [(1, 1), (1, 100), (8, 1)])
 def test_pruning_keeps_nothing_of_pure_noise(rng, size, snapshots):
     dictionary = line_array(10, GRID) if size == 1 else gaussian(rng, (40, 256))
@@ -170,10 +172,9 @@ def test_pruning_keeps_nothing_of_pure_noise(rng, size, snapshots):
     assert np.mean(fits.gamma.any(axis=1)) <= 0.05
 
 
+@pytest.mark.usefixtures("optimized")
 def test_a_real_ecg_beats_bsbl_bo(recordings):
     dictionaries, data, windows = ecg_problems(loadmat(recordings / "ecg" / "100_t0000s.mat"))
-    fits, means = recover_each(dictionaries, data, None, 16, False)
+    fits, means = recover_each(dictionaries, data, np.zeros(12), 16, False)
     assert fits.converged.all()
-    assert (
-        np.mean(np.linalg.norm(means - windows, axis=1) / np.linalg.norm(windows, axis=1)) < 0.062
-    )
+    assert np.linalg.norm(means - windows) / np.linalg.norm(windows) < 0.062

@@ -13,9 +13,7 @@ def start(script, *args, **environment):
     return subprocess.Popen(
         [sys.executable, "-m", f"tests.scripts.{script}", *map(str, args)],
         cwd=Path(__file__).parents[1],
-        env=os.environ
-        | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-        | environment,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -32,7 +30,7 @@ def finish(*processes):
 
 
 def test_trials_and_atoms_across_devices():
-    finish(start("devices", JAX_NUM_CPU_DEVICES="4"))
+    finish(start("devices", JAX_DISABLE_MOST_OPTIMIZATIONS="1", JAX_NUM_CPU_DEVICES="4"))
 
 
 def test_trials_across_two_processes():

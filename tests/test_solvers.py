@@ -108,6 +108,7 @@ def test_a_dictionary_larger_than_the_pool(rng, size, complex_):
     assert np.count_nonzero(fit.gamma) < 300
 
 
+@pytest.mark.usefixtures("optimized")
 def test_noiseless_recovery_keeps_up_with_em(rng):
     trials, support = 200, np.arange(100) < 14
     dictionaries = gaussian(rng, (trials, 40, 100))
