@@ -15,6 +15,7 @@ from jaxsbl.linalg import (
     Whitener,
     abs2,
     adjoint,
+    column_sums,
     diagonal,
     epsilon,
     follow_whitener,
@@ -196,10 +197,10 @@ def _music(inputs: Inputs, sources: Array | None) -> tuple[Array, Array]:
         # With no two eigenvalues alike, every one that is not zero is signal.
         distinct = (split.sources == split.rank - 1) | (2 * split.rank <= problem.sensors)
         sources = jnp.clip(jnp.where(distinct, split.rank, split.sources), 1, problem.sensors - 1)
-    columns = problem.columns(None, None)
-    outside = matmul(split_subspaces(problem, rounding, sources).projector, columns)
-    norms = abs2(columns).sum(axis=1)
-    distances = jnp.maximum(abs2(outside).sum(axis=1), epsilon(norms) ** 2 * norms)
+    outside = problem.columns(split_subspaces(problem, rounding, sources).projector, None)
+    columns = problem.dictionary * problem.whitener[:, :1, :1]
+    norms = column_sums(abs2(columns))
+    distances = jnp.maximum(column_sums(abs2(outside)), epsilon(norms) ** 2 * norms)
     return inputs.drop_bins(safe_divide(norms, distances)), status
 
 
@@ -219,7 +220,7 @@ def _unit_gain(inputs: Inputs, scaled: Scaled, frame: Array) -> Beamformer:
     problem = scaled.problem
     columns = problem.columns(frame, None)
     if problem.size == 1:
-        gain = safe_divide(1, abs2(columns).sum(axis=1))
+        gain = safe_divide(1, column_sums(abs2(columns)))
         return _beamformer(inputs, scaled, frame, columns * gain[:, None], gain)
     rows = adjoint(columns).reshape(len(frame), problem.blocks, problem.size, problem.sensors)
     gains = pseudo_inverse(gram(rows))
@@ -234,7 +235,7 @@ def _beamformer(
     problem, parameters, units, _ = scaled
 
     def passed(root: Array) -> Array:
-        squares = abs2(matmul(adjoint(matmul(frame, root)), filters)).sum(axis=1)
+        squares = column_sums(abs2(matmul(adjoint(matmul(frame, root)), filters)))
         return squares.reshape(len(frame), problem.blocks, problem.size).sum(axis=-1)
 
     power = passed(problem.data)

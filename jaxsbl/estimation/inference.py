@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.result import Fit, check_fitted
-from jaxsbl.linalg import abs2, adjoint, identity_like, matmul
+from jaxsbl.linalg import abs2, adjoint, column_sums, identity_like, matmul, matvec
 from jaxsbl.model.evidence import cost_of, whiten_model
 from jaxsbl.model.inputs import (
     Covariance,
@@ -95,7 +95,7 @@ def _variance(
     problem: Problem, parameters: Parameters, frame: Array, columns: Array, filters: Array
 ) -> Array:
     prior = problem.per_atom(parameters.gamma)
-    explained = abs2(filters).sum(axis=1)
+    explained = column_sums(abs2(filters))
 
     # Prior less explained loses every digit for the atoms that the data pins down. Their variance
     # is also their filter's mean square error: noise passed, plus signal leaked or lost.
@@ -106,7 +106,7 @@ def _variance(
     if parameters.rho is not None:
         errors = mix_blocks(errors, correlation_root(problem.size, parameters.rho))
     passed = parameters.noise[:, None] * abs2(matmul(chosen, frame)).sum(axis=-1)
-    exact = passed + jnp.sum(abs2(errors) * prior, axis=-1)
+    exact = passed + matvec(abs2(errors), prior)
     return jnp.put_along_axis(jnp.maximum(prior - explained, 0), pinned, exact, 1, inplace=False)
 
 

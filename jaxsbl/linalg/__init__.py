@@ -6,6 +6,7 @@ from jaxsbl.linalg.lapack import cholesky_solve, eigh, principal_axes, solve_pos
 from jaxsbl.linalg.products import (
     abs2,
     adjoint,
+    column_sums,
     diagonal,
     epsilon,
     gram,
@@ -39,6 +40,7 @@ __all__ = [
     "adjoint",
     "cholesky_solve",
     "cholesky_whitener",
+    "column_sums",
     "compress",
     "correlation_spectrum",
     "diagonal",

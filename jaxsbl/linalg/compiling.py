@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any, TypeVar
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
 from jaxsbl.linalg.batching import single_threaded_lapack
 
@@ -15,6 +16,9 @@ R = TypeVar("R")
 COMPILER_OPTIONS: dict[str, Any] = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
+
+with jax.core.eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
 
 
 def is_traced(tree: Any) -> bool:
@@ -29,8 +33,7 @@ def entry_point(function: Callable[..., R], static: str | tuple = ()) -> Callabl
 
     @wraps(function)
     def call(*args: Any, **options: Any) -> R:
-        # Inside jit even a new constant is traced.
-        if is_traced((args, jax.device_put(0))):
+        if get_opaque_trace_state() != _UNTRANSFORMED:
             return nested(*args, **options)
         with single_threaded_lapack():
             return jax.block_until_ready(direct(*args, **options))

@@ -13,6 +13,9 @@ T = TypeVar("T")
 # A GPU would otherwise round float32 factors to 10 bits.
 _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
+# From this many columns, XLA's CPU kernel for a product and a sum is far slower than two products.
+_WIDE = 2048
+
 
 def matmul(a: Array, b: Array) -> Array:
     """The matrix product, at full precision on every device."""
@@ -52,6 +55,13 @@ def inner(a: Array, b: Array) -> Array:
 def abs2(a: Array) -> Array:
     """|a|², entry by entry, differentiable at zero."""
     return inner(a, a)
+
+
+def column_sums(a: Array) -> Array:
+    """The sum over rows."""
+    if a.shape[-1] < _WIDE:
+        return a.sum(axis=-2)
+    return matmul(jnp.ones((1, a.shape[-2]), a.dtype), a)[..., 0, :]
 
 
 def diagonal(a: Array) -> Array:

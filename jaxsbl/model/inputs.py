@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsbl.linalg import is_traced
 from jaxsbl.model.priors import Blocks
 
 
@@ -82,12 +83,21 @@ _FIRST_RHO = 0.5
 
 
 def as_array(name: str, value: Any) -> Array:
-    """``value`` as a JAX array of numbers."""
+    """``value`` as an array of numbers. What is on the host stays there, for ``jit`` to move."""
+    if isinstance(value, jax.Array):
+        return value
     try:
-        # Unlike asarray, device_put copies a large NumPy array only once.
-        return jax.device_put(value) if type(value) is np.ndarray else jnp.asarray(value)
+        if is_traced(value if isinstance(value, list | tuple) else None):
+            return jnp.asarray(value)
+        array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers: {error}") from error
+    if array.dtype.kind not in "biufc":
+        raise ValueError(f"{name} must be an array of numbers, not of {array.dtype}")
+    # Wide integers would wrap round in 32 bits. An overflow to inf is reported with other values.
+    dtype = float if array.dtype in (np.int64, np.uint64) else array.dtype.newbyteorder("=")
+    with np.errstate(over="ignore"):
+        return cast(Array, array.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False))
 
 
 def as_real(name: str, value: Any) -> Array:
@@ -95,7 +105,7 @@ def as_real(name: str, value: Any) -> Array:
     array = as_array(name, value)
     if jnp.iscomplexobj(array):
         raise ValueError(f"{name} must be real, not {array.dtype}")
-    return array if array.dtype == working_dtype(array) else array.astype(working_dtype(array))
+    return _cast(array, working_dtype(array))
 
 
 def check_dictionary(dictionary: ArrayLike) -> Array:
@@ -132,9 +142,9 @@ def check_inputs(
     rho = _check_rho(prior)
     return Inputs(
         dictionary=atoms,
-        data=samples.astype(dtype),
-        noise=None if level is None else level.astype(dtype if jnp.iscomplexobj(level) else real),
-        rho=None if rho is None else rho.astype(real),
+        data=_cast(samples, dtype),
+        noise=None if level is None else _cast(level, dtype if jnp.iscomplexobj(level) else real),
+        rho=None if rho is None else _cast(rho, real),
         size=int(prior.size),
         snapshots=snapshots,
         is_covariance=isinstance(data, Covariance),
@@ -171,7 +181,7 @@ def check_gamma(name: str, gamma: ArrayLike, inputs: Inputs) -> Array:
             f"{name} must be real with shape ({inputs.blocks},), one for each block of a "
             f"dictionary of shape {inputs.dictionary.shape}, not {array.dtype} with {array.shape}"
         )
-    return array.astype(inputs.real_dtype)
+    return _cast(array, inputs.real_dtype)
 
 
 def _check_noise(shape: tuple[int, ...], noise: ArrayLike) -> Array:
@@ -189,13 +199,19 @@ def _check_noise(shape: tuple[int, ...], noise: ArrayLike) -> Array:
 
 def _check_rho(prior: Blocks) -> Array | None:
     if prior.rho is None:
-        return None if prior.size == 1 else jnp.asarray(_FIRST_RHO)
+        return None if prior.size == 1 else as_array("rho", _FIRST_RHO)
     if isinstance(prior.rho, Real) and prior.rho == 0:
         return None
     rho = as_array("rho", prior.rho)
     if rho.shape or jnp.iscomplexobj(rho):
         raise ValueError(f"rho must be one real number, not {rho.dtype} with shape {rho.shape}")
     return rho
+
+
+def _cast(array: Array, dtype: np.dtype) -> Array:
+    """``astype``, without its copy or dispatch when there is nothing to do."""
+    unchanged = array.dtype == dtype and not getattr(array, "weak_type", False)
+    return array if unchanged else array.astype(dtype)
 
 
 def working_dtype(*arrays: Array) -> np.dtype:

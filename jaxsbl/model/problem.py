@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg import abs2, epsilon, matmul
+from jaxsbl.linalg import abs2, column_sums, epsilon, matmul
 from jaxsbl.model.priors import correlation_root, mix_blocks
 
 
@@ -91,7 +91,7 @@ class Problem:
 
     def per_block(self, values: Array) -> Array:
         """Sum an array of shape (bins, rows, atoms) over all but the blocks."""
-        return values.sum(axis=(0, 1)).reshape(-1, self.size).sum(axis=1)
+        return column_sums(values).sum(axis=0).reshape(-1, self.size).sum(axis=1)
 
     def take(self, blocks: Array) -> "Problem":
         """The problem with only the listed blocks."""
