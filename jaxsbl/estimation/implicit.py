@@ -4,10 +4,13 @@ On its support a solution makes the gradient g of the cost vanish, so it moves b
 support it stays at zero.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
@@ -21,6 +24,7 @@ from jaxsbl.linalg import (
     matvec,
     safe_divide,
     safe_sqrt,
+    sequential_on_cpu,
     solve_positive,
 )
 from jaxsbl.model.curvature import curvature
@@ -28,7 +32,7 @@ from jaxsbl.model.evidence import cost_of, in_support, whiten_model
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import is_invalid
 from jaxsbl.solvers.driver import Solution
-from jaxsbl.solvers.selection import support_capacity
+from jaxsbl.solvers.selection import support_capacity, working_size
 from jaxsbl.solvers.shared import is_free, shared_bounds
 
 
@@ -74,27 +78,46 @@ def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         (moving_leaders, given),
     )
 
-    hessian = _gamma_hessian(leaders, local, unit)
     free = in_support(local.gamma, solution.s[blocks], solution.q[blocks])
+    border = jnp.zeros((len(blocks), 0), unit.dtype)
     if learned:
         border = jax.jacfwd(
             lambda shared: jax.grad(local_cost)(
                 unknowns.at[len(blocks) :].set(shared), leaders, local
             )
         )(shared)
-        hessian = jnp.block([[hessian, border[: len(blocks)]], [border.T]])
         free = jnp.concatenate([free, _shared_free(leaders, local, gradient[len(blocks) :])])
 
-    change = assemble(-solve_free(hessian, push, free), given)
+    frame = whiten_model(leaders, local).matrix
+    columns = leaders.columns(frame, local.rho) * leaders.per_atom(jnp.sqrt(unit))
+    parts = columns, matmul(frame, leaders.data), border
+    solve = sequential_on_cpu(partial(_solve_leading, problem.size, working_size(problem)))
+    hessian = _hessian(problem.size, len(blocks), *parts)
+    change = assemble(-solve_free(hessian, push, free, partial(solve, parts, free)), given)
     change = change._replace(gamma=jnp.zeros_like(parameters.gamma).at[blocks].add(change.gamma))
     return (parameters, cost), (change, cost_change)
 
 
-def _gamma_hessian(problem: Problem, parameters: Parameters, unit: Array) -> Array:
-    frame = whiten_model(problem, parameters).matrix
-    columns = problem.columns(frame, parameters.rho) * problem.per_atom(jnp.sqrt(unit))
-    projections = matmul(adjoint(matmul(frame, problem.data)), columns)
-    return curvature(columns, projections, problem.size).hessian
+def _hessian(size: int, count: int, columns: Array, data: Array, border: Array) -> Array:
+    """In the first ``count`` blocks, and in the shared unknowns, whose columns are ``border``."""
+    columns, shared = columns[..., : count * size], border.shape[1]
+    inner = curvature(columns, matmul(adjoint(data), columns), size).hessian
+    side, corner = border[:count], border[len(border) - shared :]
+    return jnp.block([[inner, side], [side.T, corner]])
+
+
+def _solve_leading(size: int, few: int, parts: tuple, free: Array, right: Array) -> Array:
+    """`_solve_part`, on a much smaller Hessian if the support is among the first ``few`` blocks."""
+    blocks = parts[0].shape[-1] // size
+
+    def solve(count: int) -> Array:
+        kept = np.r_[:count, blocks : len(free)]
+        found = _solve_part(_hessian(size, count, *parts), free[kept], right[kept])
+        return jnp.zeros_like(right).at[kept].set(found)
+
+    if 2 * few > blocks:
+        return solve(blocks)
+    return lax.cond(free[few:blocks].any(), partial(solve, blocks), partial(solve, few))
 
 
 def _shared_free(problem: Problem, parameters: Parameters, gradient: Array) -> Array:
@@ -106,19 +129,27 @@ def _shared_free(problem: Problem, parameters: Parameters, gradient: Array) -> A
     return is_free(gradient, lower[part], upper[part])
 
 
-def solve_free(hessian: Array, right: Array, free: Array) -> Array:
-    """H⁻¹ ``right`` on the free unknowns, and 0 on the others."""
-    scale = lax.stop_gradient(free * safe_divide(1, safe_sqrt(diagonal(hessian))))
+def solve_free(
+    hessian: Array, right: Array, free: Array, solve: Callable[[Array], Array] | None = None
+) -> Array:
+    """H⁻¹ ``right`` on the free unknowns, and 0 on the others. ``solve`` may do it faster."""
+    method = solve or partial(_solve_part, hessian, free)
+
+    def product(vector: Array) -> Array:
+        return jnp.where(free, matvec(hessian, jnp.where(free, vector, 0)), vector)
+
+    right = jnp.where(free, right, 0)
+    return lax.custom_linear_solve(product, right, lambda _, b: method(b), symmetric=True)
+
+
+def _solve_part(hessian: Array, free: Array, right: Array) -> Array:
+    scale = free * safe_divide(1, safe_sqrt(diagonal(hessian)))
     # Duplicate columns leave H singular, and share the change between them.
     ridge = jnp.where(scale > 0, 32 * epsilon(hessian), 1)
     matrix = hessian * scale * scale[:, None] + ridge * identity_like(hessian)
-
-    def solve(_: Any, vector: Array) -> Array:
-        # Away from a minimum the solve can fail, which must not spoil a zero cotangent.
-        return jnp.where(jnp.all(vector == 0), 0, solve_positive(matrix, vector[:, None])[:, 0])
-
-    product = jax.tree_util.Partial(matvec, matrix)
-    return scale * lax.custom_linear_solve(product, scale * right, solve, symmetric=True)
+    found = scale * solve_positive(matrix, (scale * right)[:, None])[:, 0]
+    # Away from a minimum the solve can fail, which must not spoil a zero cotangent.
+    return jnp.where(jnp.all(right == 0), 0, found)
 
 
 def has_derivative(problem: Problem, solution: Solution) -> Array:
