@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint device
 
 demo: .venv/.demo
 	$(BIN)/python -m jaxsbl.demo
@@ -13,6 +13,13 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The workers share one accelerator, so neither may reserve its memory.
+device: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+device: test
+	$(BIN)/python -m bench.meg --alone
+	$(BIN)/python -m bench.trials
+	$(BIN)/python -m bench.gradients
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

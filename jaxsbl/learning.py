@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxsbl.estimation.fitting import fit
 from jaxsbl.estimation.result import Fit

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxsbl.linalg import COMPILER_OPTIONS, single_threaded_lapack
 
