@@ -35,7 +35,9 @@ def spectra(data: jax.Array) -> dict[str, jax.Array]:
 
 def highest_peaks(power: jax.Array) -> np.ndarray:
     """The azimuths of the four highest peaks, ascending."""
-    peaks, found = find_peaks(np.asarray(power), height=0)
+    # A source between two grid points shares its amplitude between them.
+    pooled = np.convolve(np.sqrt(np.asarray(power)), [0.5, 1, 0.5], "same")
+    peaks, found = find_peaks(pooled, height=0)
     return np.sort(GRID[peaks[np.argsort(found["peak_heights"])[-len(AZIMUTHS) :]]])
 
 

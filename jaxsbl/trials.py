@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
-from jaxsbl.linalg import COMPILER_OPTIONS, single_threaded_lapack
+from jaxsbl.linalg import COMPILER_OPTIONS, largest_array, require_memory, single_threaded_lapack
 
 # The most trials in one device's batch, and the most bytes in the batch's largest array. A CPU
 # gains nothing from a long batch, which would only delay the progress bar and Ctrl-C.
@@ -91,12 +90,14 @@ def monte_carlo(
         shared = jax.jit(tuple, out_shardings=NamedSharding(mesh, PartitionSpec()))(shared)
     if batch_size is None:
         most, memory = _CPU_LIMITS if on_cpu else _ACCELERATOR_LIMITS
-        largest = _largest_array(jax.make_jaxpr(trial)(shared[0], *shared[1]).jaxpr)
+        largest = largest_array(jax.make_jaxpr(trial)(shared[0], *shared[1]).jaxpr)
         each = min(most, max(1, memory // largest), math.ceil(trials / devices / threads))
         batch_size = devices << (each.bit_length() - 1)
     size = devices * math.ceil(min(batch_size, trials) / devices)
 
     run = _batch.lower(trial, size, mesh, np.uint32(0), *shared).compile(COMPILER_OPTIONS)
+    batch_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(run.out_info))
+    require_memory(batch_bytes // size * trials, f"keeping the results of {trials:,} trials")
     results = jax.tree.map(lambda x: np.empty((trials, *x.shape[1:]), x.dtype), run.out_info)
     batches = _in_order(
         lambda start: jax.device_get(run(np.uint32(start), *shared)),
@@ -148,16 +149,6 @@ def _in_order(function: Callable, items: range, threads: int) -> Iterator:
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _largest_array(jaxpr: Jaxpr) -> int:
-    """Bytes in the largest array that a traced function computes."""
-    sizes = [1]
-    for equation in jaxpr.eqns:
-        shaped = (v.aval for v in equation.outvars if isinstance(v.aval, jax.core.ShapedArray))
-        sizes += [array.size * array.dtype.itemsize for array in shaped]
-        sizes += map(_largest_array, jaxprs_in_params(equation.params))
-    return max(sizes)
 
 
 def _cores() -> int:

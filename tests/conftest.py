@@ -6,6 +6,7 @@ import jax
 import matplotlib
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from bench.recordings import RECORDINGS
 from jaxsbl.linalg import COMPILER_OPTIONS
@@ -15,6 +16,10 @@ jax.config.update("jax_disable_most_optimizations", True)
 flags = [f"--{name}={str(value).lower()}" for name, value in COMPILER_OPTIONS.items()]
 os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
 matplotlib.use("agg")
+
+# The workers already fill the cores, and idle BLAS threads spin. The variable is for subprocesses.
+threadpool_limits(1)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """``vmap``, `monte_carlo`, and lowering for a GPU."""
 
-import _thread
 import re
 
 import jax
@@ -95,7 +94,7 @@ def test_ctrl_c_carries_the_finished_trials(monkeypatch):
     def press(bar, count):
         bar.n += count
         if bar.n == 30:
-            _thread.interrupt_main()
+            raise KeyboardInterrupt
 
     monkeypatch.setattr("jaxsbl.trials.tqdm.update", press)
     with pytest.raises(KeyboardInterrupt) as caught:

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -272,3 +273,22 @@ def test_importing_is_light_and_changes_no_setting():
         "assert not {'matplotlib', 'mne'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_what_cannot_fit_in_memory_is_refused_by_size(rng, monkeypatch):
+    dictionary, data = rng.standard_normal((2, 3, 5000))
+    fit = jaxsbl.fit(dictionary, data, noise=1.0)
+    beamformer = jaxsbl.bartlett(dictionary, data)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=5e7))
+    key, wide = jax.random.key(0), np.zeros(5000)
+    for request in (
+        lambda: jaxsbl.posterior(dictionary, data, fit),
+        lambda: beamformer.apply(data),
+        lambda: jaxsbl.fit(dictionary.T, wide, noise=1.0),
+        lambda: jaxsbl.mvab(dictionary.T, wide),
+        lambda: jaxsbl.doa.steering(dictionary.T, wide[:2500]),
+        lambda: jaxsbl.doa.simulate(key, dictionary.T, 0.0, snapshots=2500),
+        lambda: jaxsbl.monte_carlo(lambda _: wide, key, 5000),
+    ):
+        with pytest.raises(MemoryError, match=r"needs 0\.[123] GB"):
+            request()

@@ -17,6 +17,7 @@ from jaxsbl.linalg import (
     adjoint,
     column_sums,
     diagonal,
+    entry_point,
     epsilon,
     follow_whitener,
     gram,
@@ -59,10 +60,7 @@ class Beamformer:
         """Time courses, (atoms[, snapshots]), from data of shape (sensors[, snapshots])."""
         if isinstance(data, Covariance):
             raise ValueError("apply needs snapshots: a Covariance has no time courses")
-        samples, _ = check_data(self.weights.shape, data)
-        rows = self.weights.shape[:-1]
-        courses = matmul(adjoint(self.weights), samples.reshape(*rows, -1))
-        return courses.reshape(courses.shape[:-1] + samples.shape[len(rows) :])
+        return _apply(self.weights, check_data(self.weights.shape, data)[0])
 
 
 def mvab(
@@ -133,6 +131,13 @@ def music(dictionary: ArrayLike, data: Data, sources: int | None = None) -> Arra
     if sources is not None and not (isinstance(sources, Integral) and 0 < sources < sensors):
         raise ValueError(f"sources must be an integer from 1 to {sensors - 1}, not {sources!r}")
     return _music(inputs, None if sources is None else jnp.asarray(sources))
+
+
+@entry_point
+def _apply(weights: Array, samples: Array) -> Array:
+    rows = weights.shape[:-1]
+    courses = matmul(adjoint(weights), samples.reshape(*rows, -1))
+    return courses.reshape(courses.shape[:-1] + samples.shape[len(rows) :])
 
 
 @checked

@@ -3,6 +3,7 @@
 from jaxsbl.linalg.batching import sequential_on_cpu, single_threaded_lapack
 from jaxsbl.linalg.compiling import COMPILER_OPTIONS, entry_point, is_traced
 from jaxsbl.linalg.lapack import cholesky_solve, eigh, principal_axes, solve_positive
+from jaxsbl.linalg.memory import largest_array, require_memory
 from jaxsbl.linalg.products import (
     abs2,
     adjoint,
@@ -55,10 +56,12 @@ __all__ = [
     "invert_positive",
     "is_sharded",
     "is_traced",
+    "largest_array",
     "matmul",
     "matvec",
     "principal_axes",
     "pseudo_inverse",
+    "require_memory",
     "safe_divide",
     "safe_sqrt",
     "select",

@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import get_opaque_trace_state
 
 from jaxsbl.linalg.batching import single_threaded_lapack
+from jaxsbl.linalg.memory import largest_array, require_memory
 
 R = TypeVar("R")
 
@@ -27,9 +28,19 @@ def is_traced(tree: Any) -> bool:
 
 
 def entry_point(function: Callable[..., R], static: str | tuple = ()) -> Callable[..., R]:
-    """``jax.jit``, with the settings that only a direct call can choose for itself."""
-    nested = jax.jit(function, static_argnames=static)
-    direct = jax.jit(function, static_argnames=static, compiler_options=COMPILER_OPTIONS)
+    """``jax.jit``, with a check of size and the settings that only a direct call can choose."""
+    traced_once = jax.jit(function, static_argnames=static, inline=True)
+
+    @wraps(function)
+    def sized(*args: Any, **options: Any) -> R:
+        # An accelerator's allocator refuses by itself.
+        if jax.default_backend() == "cpu":
+            program = traced_once.trace(*args, **options).jaxpr.jaxpr
+            require_memory(largest_array(program), "the largest array of this call")
+        return traced_once(*args, **options)
+
+    nested = jax.jit(sized, static_argnames=static)
+    direct = jax.jit(sized, static_argnames=static, compiler_options=COMPILER_OPTIONS)
 
     @wraps(function)
     def call(*args: Any, **options: Any) -> R:
