@@ -38,6 +38,11 @@ def test_each_trial_is_a_direct_call_and_failures_stay_apart(rng, solver):
         assert_allclose(fits.gamma[trial], fit(*(x[trial] for x in arguments)).gamma, atol=1e-4)
 
 
+def test_no_cache_can_mistake_one_solver_for_another():
+    trees = [jax.tree.structure(solver) for solver in SOLVERS]
+    assert [trees.count(tree) for tree in trees] == [1] * len(SOLVERS)
+
+
 def beamform(dictionary, data, noise, rho):
     fit = jaxsbl.fit(dictionary, data, noise=noise, prior=Blocks(2, rho))
     return [

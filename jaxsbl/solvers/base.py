@@ -1,7 +1,7 @@
 """What a solver is. To add one, subclass `Solver`, decorate it with `pytree`, write `update`."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import ClassVar, TypeVar, dataclass_transform
 
@@ -59,11 +59,14 @@ class Solver(ABC):
 
     tol: ArrayLike
     max_steps: ArrayLike
+    _kind: type | None = field(default=None, kw_only=True, repr=False, metadata={"static": True})
+    """JAX compares dataclass trees without their class, so a cache could run the wrong solver."""
 
     updates_rho: ClassVar[bool] = False
     """Whether `update` learns ρ. If not, the driver does."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_kind", type(self))
         if isinstance(self.tol, Real) and not self.tol >= 0:
             raise ValueError(f"tol must not be negative, but is {self.tol!r}")
         steps = self.max_steps
