@@ -66,7 +66,8 @@ def column_sums(a: Array) -> Array:
 
 def diagonal(a: Array) -> Array:
     """The real diagonal of a Hermitian matrix."""
-    return jnp.sum(a.real * identity_like(a.real), axis=-1)
+    entries = a.real.reshape(*a.shape[:-2], a.shape[-1] ** 2)
+    return lax.slice_in_dim(entries, 0, None, a.shape[-1] + 1, axis=-1)
 
 
 def identity_like(a: Array) -> Array:
