@@ -28,6 +28,7 @@ METHODS = {
     "default, ρ learned, pruned": {"prior": Blocks(8, None), "prune": True},
 }
 TIMED = {
+    "Newton, ρ = 0": {"prior": Blocks(8)},
     "Newton, ρ given": {"prior": Blocks(8, 0.9)},
     "Newton, ρ learned": {"prior": Blocks(8, None)},
     "Newton, ρ learned, pruned": {"prior": Blocks(8, None), "prune": True},

@@ -143,7 +143,7 @@ def _whitened_jets(scene: Scene, sources: Sources, problem: Problem, frame: Arra
         column[..., None] * first,
         column[..., None, None] * (second + first[..., None] * first[..., None, :]),
     )
-    whitener, rows = matmul(frame, problem.whitener), column.shape[:2]
+    whitener, rows = problem.transform(frame), column.shape[:2]
     jets = [matmul(whitener, jet.reshape(*rows, -1)) for jet in (column, first, second)]
     return [*jets[:2], jets[2].reshape(*jets[1].shape, -1)]
 

@@ -246,7 +246,7 @@ def _beamformer(
     power = passed(problem.data)
     noise_power = parameters.noise[:, None] * passed(identity_like(frame))
     result = Beamformer(
-        weights=matmul(adjoint(matmul(frame, problem.whitener)), filters),
+        weights=matmul(adjoint(problem.transform(frame)), filters),
         power=units.user_gamma(power),
         gain=units.user_gamma(gain),
         normalized=safe_divide(power, noise_power),

@@ -85,7 +85,7 @@ def _posterior(inputs: Inputs, gamma: Array) -> tuple[Posterior, Array]:
         return Posterior(None, inputs.drop_bins(variance)), status
 
     samples = inputs.add_bins(jnp.where(status == 0, inputs.data, 0))
-    whitener = matmul(frame, problem.whitener)
+    whitener = problem.transform(frame)
     mean = matmul(adjoint(filters), matmul(whitener, samples.reshape(*samples.shape[:2], -1)))
     mean = mean.reshape(*variance.shape, *samples.shape[2:])
     return Posterior(inputs.drop_bins(mean), inputs.drop_bins(variance)), status

@@ -95,6 +95,23 @@ def _whitener_jvp(primals: tuple, tangents: tuple) -> tuple[Whitener, Whitener]:
 
 
 @jax.custom_jvp
+def follow_whitened(whitener: Whitener, whitened: Array) -> Whitener:
+    """`follow_whitener`, given W M Wᴴ with W held, which keeps digits that M would lose."""
+    return whitener
+
+
+@follow_whitened.defjvp
+def _whitened_jvp(primals: tuple, tangents: tuple) -> tuple[Whitener, Whitener]:
+    def follow(whitened: Array) -> Whitener:
+        frame, log_det = primals[0]
+        # Under vmap a custom derivative needs a batched value, hence the zeros.
+        moving = follow_whitener(Whitener(identity_like(frame) + 0 * frame, log_det), whitened)
+        return Whitener(matmul(moving.matrix, frame), moving.log_det)
+
+    return jax.jvp(follow, primals[1:], tangents[1:])
+
+
+@jax.custom_jvp
 def invert_positive(matrix: Array) -> Array:
     """The inverse of a positive definite matrix."""
     return gram(adjoint(cholesky_whitener(matrix).matrix))

@@ -20,7 +20,7 @@ from jaxsbl.linalg import (
     diagonal,
     eigh,
     epsilon,
-    follow_whitener,
+    follow_whitened,
     gram,
     identity_like,
     is_sharded,
@@ -97,10 +97,8 @@ def whiten_model(problem: Problem, parameters: Parameters, near: Array | None = 
     """
     near = identity_like(problem.whitener) if near is None else near
     frame = _refine_frame(*lax.stop_gradient((problem, parameters, near)))
-    # Under vmap a custom derivative needs a batched value, hence the zeros.
-    fixed = Whitener(identity_like(frame) + 0 * frame, -2 * jnp.log(diagonal(frame)).sum(axis=-1))
-    moving = follow_whitener(fixed, covariance(problem, parameters, frame))
-    return Whitener(matmul(moving.matrix, frame), moving.log_det)
+    fixed = Whitener(frame, -2 * jnp.log(diagonal(frame)).sum(axis=-1))
+    return follow_whitened(fixed, covariance(problem, parameters, frame))
 
 
 def _noise_term(parameters: Parameters, frame: Array) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg import abs2, column_sums, epsilon, matmul
+from jaxsbl.linalg import abs2, column_sums, diagonal, epsilon, matmul
 from jaxsbl.model.priors import correlation_root, mix_blocks
 
 
@@ -46,6 +46,8 @@ class Problem:
     learn_rho: bool = field(default=False, metadata={"static": True})
     learn_noise: bool = field(default=False, metadata={"static": True})
     independence: float | Array = 1.0
+    diagonal_noise: bool = field(default=False, metadata={"static": True})
+    """Whether ``whitener`` is known to be diagonal, which spares its products."""
 
     @property
     def sensors(self) -> int:
@@ -79,9 +81,15 @@ class Problem:
         """The noise below which rounding in the data would spoil q/s."""
         return epsilon(self.data) * self.power
 
+    def transform(self, frame: Array) -> Array:
+        """The map from the user's sensors to ``frame``."""
+        if self.diagonal_noise:
+            return frame * diagonal(self.whitener)[:, None]
+        return matmul(frame, self.whitener)
+
     def columns(self, frame: Array | None, rho: Array | None) -> Array:
         """The whitened atoms, in ``frame`` if given, with a root of C folded in so that C = I."""
-        transform = self.whitener if frame is None else matmul(frame, self.whitener)
+        transform = self.whitener if frame is None else self.transform(frame)
         columns = matmul(transform, self.dictionary.astype(self.data.dtype))
         return columns if rho is None else mix_blocks(columns, correlation_root(self.size, rho))
 
@@ -109,5 +117,5 @@ class Problem:
 
     def whitened(self, frame: Array) -> "Problem":
         """The problem in γ alone whose unit noise is the covariance that ``frame`` whitens."""
-        whitener, data = matmul(frame, self.whitener), matmul(frame, self.data)
+        whitener, data = self.transform(frame), matmul(frame, self.data)
         return Problem(self.dictionary, whitener, data, self.size, self.snapshots)

@@ -106,6 +106,7 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
         snapshots=inputs.snapshots,
         learn_rho=inputs.learn_rho,
         independence=inputs.independence,
+        diagonal_noise=noise.ndim < 3,
     )
     status = first_fault(
         (~_is_finite(inputs.dictionary), Status.BAD_DICTIONARY),

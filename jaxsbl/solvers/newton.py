@@ -100,12 +100,12 @@ def _dense_start(problem: Problem, parameters: Parameters, steps: int) -> Array:
     """The leading blocks after a few rough steps of MacKay's rule, from γ plus a uniform floor."""
     columns = problem.columns(None, parameters.rho)
     noise = parameters.noise[:, None, None] * identity_like(problem.whitener)
-
+    rows = adjoint(columns)
     uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
 
     def step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         gamma, floor = carry[0] + carry[1], carry[1]
-        signal = matmul(columns * problem.per_atom(gamma), adjoint(columns))
+        signal = matmul(columns * problem.per_atom(gamma), rows)
         frame = rough_frame(noise + signal)
         s, q = whitened_traces(problem, matmul(frame, columns), matmul(frame, problem.data))
         return gamma * safe_divide(q, s), floor * _FLOOR_DECAY, gamma * q * in_support(gamma, s, q)

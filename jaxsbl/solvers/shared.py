@@ -109,7 +109,8 @@ def _derivatives(
     tie = jax.nn.one_hot(driven, bins + 2, dtype=parameters.noise.dtype)
 
     def pairs(matrices: Array) -> Array:
-        local = gram(matrices.reshape(bins, 3, -1)).real
+        each = jnp.unstack(matrices.reshape(bins, 3, -1), axis=1)
+        local = jnp.array([[inner(a, b).sum(axis=-1) for a in each] for b in each]).T
         return matmul(tie.reshape(-1, bins + 2).T, matmul(local, tie).reshape(-1, bins + 2))
 
     pushed = matmul(directions, data[:, None])
