@@ -180,3 +180,9 @@ def test_neither_a_loud_bin_nor_a_silent_one_misleads(rng):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_rounding_on_a_long_array_is_not_a_stall(recordings):
+    snapshot = loadmat(recordings / "radar" / "realData_demo.mat")["bv_final"][0]
+    for phase in range(12):
+        assert doa.locate(snapshot * np.exp(1j * phase), doa.ula(86), sources=2).status == 0

@@ -155,10 +155,12 @@ class Refined(NamedTuple):
 
 
 def refine(scene: Scene, sources: Sources, tol: float | Array, max_steps: float | Array) -> Refined:
-    """Take damped steps until one promises less than ``tol`` in log-evidence."""
+    """Take damped steps until one promises less than ``tol`` in log-evidence, or than rounding."""
     dtype = sources.unknowns.dtype
     rounding = 4 * epsilon(sources.unknowns) * scene.problem.data[..., 0].size
     tol = jnp.maximum(tol / scene.problem.nats, rounding)
+    # Rounded phases add an error that grows with the aperture, and with the signal over the noise.
+    widest = 2 * jnp.pi * jnp.abs(scene.positions).max() / scene.wavelengths.min()
 
     def attempt(carry: tuple) -> tuple:
         sources, here, step, damping, steps, _ = carry
@@ -169,7 +171,9 @@ def refine(scene: Scene, sources: Sources, tol: float | Array, max_steps: float 
         damping = jnp.where(lower, damping / _DAMPING_FACTOR, damping * _DAMPING_FACTOR**2)
         step, damping = _damped_step(here, damping, tol)
         promise = -jnp.sum(step * here.gradient) * (1 + damping)
-        return sources, here, step, damping, steps + 1, promise < tol
+        snr = jnp.sum(scene.problem.power / scene.at(sources)[1].noise)
+        hidden = ~lower & (promise < epsilon(step) * widest * jnp.sqrt(snr))
+        return sources, here, step, damping, steps + 1, (promise < tol) | hidden
 
     shapes = jax.eval_shape(expand, scene, sources)
     nowhere = jax.tree.map(jnp.zeros_like, shapes)._replace(
