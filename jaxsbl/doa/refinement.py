@@ -172,7 +172,7 @@ def refine(scene: Scene, sources: Sources, tol: float | Array, max_steps: float 
         step, damping = _damped_step(here, damping, tol)
         promise = -jnp.sum(step * here.gradient) * (1 + damping)
         snr = jnp.sum(scene.problem.power / scene.at(sources)[1].noise)
-        hidden = ~lower & (promise < epsilon(step) * widest * jnp.sqrt(snr))
+        hidden = ~lower & (promise < 8 * epsilon(step) * widest * jnp.sqrt(snr))
         return sources, here, step, damping, steps + 1, (promise < tol) | hidden
 
     shapes = jax.eval_shape(expand, scene, sources)

@@ -83,6 +83,8 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
     # An invalid trial becomes a harmless one, or its NaN would reach the gradient of a whole batch.
     inputs = replace(
         inputs,
+        # XLA would take seconds to fold the sums over a dictionary that is a constant.
+        dictionary=lax.optimization_barrier(inputs.dictionary),
         data=jnp.where(data_finite, inputs.data, 0),
         noise=None if inputs.noise is None else jnp.where(noise_finite, inputs.noise, 1),
     )
