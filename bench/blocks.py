@@ -137,7 +137,9 @@ def curves(path, count):
             )
             rates = [np.all(strongest(a) == strongest(b), axis=1).mean() for a, b in pairs]
             bottom.plot(values, rates, marker=".")
+        top.get_legend().remove()
         bottom.set(xlabel=xlabel, ylabel="trials with the 5 strongest blocks right")
+    figure.legend(*top.get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(path, dpi=80)
 
 

@@ -47,7 +47,7 @@ def direction_errors(seed, progress=True):
     true = {"log_gain": rng.normal(0, 0.1, 12), "phase": rng.normal(0, np.radians(10), 12)}
     nominal = jax.tree.map(np.zeros_like, true)
     training, held_out = scenes(rng, true)[0], scenes(rng, true)
-    options = {"noise": 3 / 10 ** (SNR / 10), "steps": 20, "progress": progress}
+    options = {"noise": 3 / 10 ** (SNR / 10), "steps": 10, "progress": progress}
     learned = jaxsbl.learn(dictionary, nominal, training, batched=True, **options)
     return [float(direction_error(params, *held_out)) for params in (true, nominal, learned.params)]
 

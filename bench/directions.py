@@ -78,12 +78,14 @@ def main():
         )
         top.plot(values, bounds, "k--", label="Cramér-Rao bound")
         for name in errors[0]:
-            plot.error_curve(values, [e[name] for e in errors], xlabel=xlabel, label=name, ax=top)
+            style = {"zorder": 3, "linewidth": 2.5} if name == "locate" else {"linewidth": 1}
+            each = [e[name] for e in errors]
+            plot.error_curve(values, each, xlabel=xlabel, label=name, ax=top, **style)
             resolved = [
                 np.all(abs(e[name]) < gap / 2, 1).mean()
                 for e, gap in zip(errors, gaps, strict=True)
             ]
-            bottom.plot(values, resolved, marker=".")
+            bottom.plot(values, resolved, marker=".", **style)
         top.get_legend().remove()
         bottom.set(xlabel=xlabel, ylabel="trials resolved", ylim=(-0.03, 1.03))
     figure.legend(*top.get_legend_handles_labels(), loc="outside upper center", ncols=8)

@@ -11,13 +11,15 @@ from threadpoolctl import threadpool_limits
 from bench.recordings import RECORDINGS
 from jaxsbl.linalg import COMPILER_OPTIONS
 
-# The tests compile hundreds of programs, and run most of them once.
+# The tests compile hundreds of programs, and run most of them once. Variables in the environment
+# reach the subprocesses and the notebooks.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 flags = [f"--{name}={str(value).lower()}" for name, value in COMPILER_OPTIONS.items()]
 os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
 matplotlib.use("agg")
 
-# The workers already fill the cores, and idle BLAS threads spin. The variable is for subprocesses.
+# The workers already fill the cores, and idle BLAS threads spin.
 threadpool_limits(1)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 

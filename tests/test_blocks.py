@@ -142,7 +142,6 @@ def recover(dictionary, data, noise, size, prune):
 recover_each = jax.jit(jax.vmap(recover, (0, 0, 0, None, None)), static_argnums=(3, 4))
 
 
-@pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize(("told", "margin"), [(True, 0.5), (False, 1.0)])
 def test_pruned_recovery_is_close_to_the_oracle(rng, told, margin):
     trials = [slides(rng) for _ in range(50)]
@@ -172,7 +171,6 @@ def test_pruning_keeps_nothing_of_pure_noise(rng, size, snapshots):
     assert np.mean(fits.gamma.any(axis=1)) <= 0.05
 
 
-@pytest.mark.usefixtures("optimized")
 def test_a_real_ecg_beats_bsbl_bo(recordings):
     dictionaries, data, windows = ecg_problems(loadmat(recordings / "ecg" / "100_t0000s.mat"))
     fits, means = recover_each(dictionaries, data, np.zeros(12), 16, False)

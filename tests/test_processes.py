@@ -30,7 +30,7 @@ def finish(*processes):
 
 
 def test_trials_and_atoms_across_devices():
-    finish(start("devices", JAX_DISABLE_MOST_OPTIMIZATIONS="1", JAX_NUM_CPU_DEVICES="4"))
+    finish(start("devices", JAX_NUM_CPU_DEVICES="4"))
 
 
 def test_trials_across_two_processes():
