@@ -203,8 +203,7 @@ def _music(inputs: Inputs, sources: Array | None) -> tuple[Array, Array]:
         distinct = (split.sources == split.rank - 1) | (2 * split.rank <= problem.sensors)
         sources = jnp.clip(jnp.where(distinct, split.rank, split.sources), 1, problem.sensors - 1)
     outside = problem.columns(split_subspaces(problem, rounding, sources).projector, None)
-    columns = problem.dictionary * problem.whitener[:, :1, :1]
-    norms = column_sums(abs2(columns))
+    norms = column_sums(abs2(problem.columns(None, None)))
     distances = jnp.maximum(column_sums(abs2(outside)), epsilon(norms) ** 2 * norms)
     return inputs.drop_bins(safe_divide(norms, distances)), status
 
@@ -239,14 +238,15 @@ def _beamformer(
     """Measure filters that are given in ``frame``, and return them in the user's units."""
     problem, parameters, units, _ = scaled
 
-    def passed(root: Array) -> Array:
-        squares = column_sums(abs2(matmul(adjoint(matmul(frame, root)), filters)))
+    def block_power(outputs: Array) -> Array:
+        squares = column_sums(abs2(outputs))
         return squares.reshape(len(frame), problem.blocks, problem.size).sum(axis=-1)
 
-    power = passed(problem.data)
-    noise_power = parameters.noise[:, None] * passed(identity_like(frame))
+    power = block_power(matmul(adjoint(matmul(frame, problem.data)), filters))
+    against_white = matmul(adjoint(frame), filters)
+    noise_power = parameters.noise[:, None] * block_power(against_white)
     result = Beamformer(
-        weights=matmul(adjoint(problem.transform(frame)), filters),
+        weights=adjoint(problem.transform(adjoint(against_white))),
         power=units.user_gamma(power),
         gain=units.user_gamma(gain),
         normalized=safe_divide(power, noise_power),

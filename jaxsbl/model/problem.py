@@ -89,8 +89,11 @@ class Problem:
 
     def columns(self, frame: Array | None, rho: Array | None) -> Array:
         """The whitened atoms, in ``frame`` if given, with a root of C folded in so that C = I."""
-        transform = self.whitener if frame is None else self.transform(frame)
-        columns = matmul(transform, self.dictionary.astype(self.data.dtype))
+        atoms = self.dictionary.astype(self.data.dtype)
+        if frame is None and self.diagonal_noise:
+            columns = diagonal(self.whitener)[..., None] * atoms
+        else:
+            columns = matmul(self.whitener if frame is None else self.transform(frame), atoms)
         return columns if rho is None else mix_blocks(columns, correlation_root(self.size, rho))
 
     def per_atom(self, values: Array) -> Array:
