@@ -265,7 +265,7 @@ def _locate(
     order = jnp.argsort(-sources.gamma)[:length]
     present = sources.present[order] & ~is_invalid(status)
     angles = region.report(region.directions(sources.unknowns[order, 1:]))
-    noise = inputs.drop_bins(units.user_noise(scene.at(sources)[1].noise))
+    noise = inputs.drop_bins(units.user_noise(scene.noise_with(sources)))
     *values, noise = trusted_if(
         (*angles, units.user_gamma(sources.gamma[order]), noise), status == 0, status
     )

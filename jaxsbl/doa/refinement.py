@@ -70,10 +70,14 @@ class Scene(NamedTuple):
         """The problem whose atoms are the sources."""
         directions = self.region.directions(sources.unknowns[:, 1:])
         dictionary = plane_waves(self.positions, directions, self.wavelengths)
-        noise = self.noise
-        if self.problem.learn_noise:
-            noise = ZERO_NOISE * self.problem.least_noise + jnp.exp(sources.log_noise)
-        return replace(self.problem, dictionary=dictionary), Parameters(sources.gamma, noise, None)
+        parameters = Parameters(sources.gamma, self.noise_with(sources), None)
+        return replace(self.problem, dictionary=dictionary), parameters
+
+    def noise_with(self, sources: Sources) -> Array:
+        """The noise of each bin, learned or given."""
+        if not self.problem.learn_noise:
+            return self.noise
+        return ZERO_NOISE * self.problem.least_noise + jnp.exp(sources.log_noise)
 
 
 class Expansion(NamedTuple):
@@ -171,7 +175,7 @@ def refine(scene: Scene, sources: Sources, tol: float | Array, max_steps: float 
         damping = jnp.where(lower, damping / _DAMPING_FACTOR, damping * _DAMPING_FACTOR**2)
         step, damping = _damped_step(here, damping, tol)
         promise = -jnp.sum(step * here.gradient) * (1 + damping)
-        snr = jnp.sum(scene.problem.power / scene.at(sources)[1].noise)
+        snr = jnp.sum(scene.problem.power / scene.noise_with(sources))
         hidden = ~lower & (promise < 8 * epsilon(step) * widest * jnp.sqrt(snr))
         return sources, here, step, damping, steps + 1, (promise < tol) | hidden
 
