@@ -285,6 +285,7 @@ def test_what_cannot_fit_in_memory_is_refused_by_size(rng, monkeypatch):
         lambda: jaxsbl.posterior(dictionary, data, fit),
         lambda: beamformer.apply(data),
         lambda: jaxsbl.fit(dictionary.T, wide, noise=1.0),
+        lambda: jaxsbl.EM().init(dictionary.T, wide, 1.0),
         lambda: jaxsbl.mvab(dictionary.T, wide),
         lambda: jaxsbl.doa.steering(dictionary.T, wide[:2500]),
         lambda: jaxsbl.doa.simulate(key, dictionary.T, 0.0, snapshots=2500),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import identity_like, safe_divide
+from jaxsbl.linalg import entry_point, identity_like, safe_divide
 from jaxsbl.model.evidence import Evidence, evaluate, scan
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.priors import Blocks
@@ -113,7 +113,7 @@ class Solver(ABC):
         return state.replace(gamma=units.user_gamma(parameters.gamma))
 
 
-@jax.jit
+@entry_point
 def _init(solver: Solver, inputs: Inputs, gamma: Array | None) -> State:
     scaled = solver.admit(scale(inputs, gamma))
     if gamma is None:
