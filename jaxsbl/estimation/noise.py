@@ -94,8 +94,13 @@ def _search_unless(
 
 
 def _eliminate(problem: Problem, best: _Model, parameters: Parameters, tol: ArrayLike) -> _Model:
-    """Drop the weakest of ``best.blocks`` until none is left, and polish the best model met."""
+    """Drop the weakest of ``best.blocks`` while fewer could win, and polish the best model met."""
     leaders = replace(problem.take(best.blocks), learn_noise=True)
+
+    def score(cost: Array, count: Array) -> Array:
+        # Naming a support costs log C(blocks, count), here without its constant.
+        penalty = _PRICE * count - gammaln(count + 1) - gammaln(problem.blocks - count + 1)
+        return -problem.nats * cost - penalty
 
     def thin(carry: tuple) -> tuple:
         best, parameters, polishing, _ = carry
@@ -104,17 +109,16 @@ def _eliminate(problem: Problem, best: _Model, parameters: Parameters, tol: Arra
         refit = minimize(select(polishing, polish, _LOOSE), kept, parameters)
         gamma = refit.parameters.gamma
         count = jnp.count_nonzero(gamma).astype(gamma.dtype)
-        # Naming a support costs log C(blocks, count), here without its constant.
-        penalty = _PRICE * count - gammaln(count + 1) - gammaln(problem.blocks - count + 1)
-        model = _Model(best.blocks, refit, -problem.nats * refit.cost - penalty)
+        model = _Model(best.blocks, refit, score(refit.cost, count))
         best = select(polishing, model, _better(model, best))
 
         gains, coupled = gains_and_coupling(leaders, refit.parameters)
         cut = jnp.sort(gains)[(_DROPPED * count).astype(int)]
         dropped = weakest(gains, coupled, (gains <= cut) & (gains < jnp.inf))
         thinner = refit.parameters._replace(gamma=jnp.where(dropped, 0, gamma))
-        following = select(dropped.any(), thinner, best.solution.parameters)
-        return best, following, ~dropped.any(), polishing
+        # Fewer blocks fit no better, and at most are named for free.
+        hopeful = dropped.any() & (score(refit.cost, 0 * count) > best.score)
+        return best, select(hopeful, thinner, best.solution.parameters), ~hopeful, polishing
 
     carry = best, parameters.take(best.blocks), False, False
     return lax.while_loop(lambda carry: ~carry[3], thin, carry)[0]
