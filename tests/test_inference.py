@@ -1,5 +1,8 @@
 """The cost, posterior and model covariance, for every form of data and noise."""
 
+from dataclasses import replace
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -39,6 +42,25 @@ def test_everything_equals_dense_numpy(rng, form, complex_, snapshots, size, rho
     model = jaxsbl.model_covariance(dictionary, fit)
     assert_allclose(model.matrix, reference.model_covariance(dictionary, *point[2:]), atol=1e-12)
     assert model.snapshots == snapshots
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_posterior_of_a_wide_dictionary_for_any_support(rng):
+    dictionary, data, noise = sparse(rng, 4, 300, 2, 3, 10, True)
+    fit = jaxsbl.fit(dictionary, data, noise=noise, prior=Blocks(2, 0.5))
+    for gamma in (np.asarray(fit.gamma), rng.uniform(size=150)):
+        mean, covariance = reference.posterior(dictionary, data, gamma, noise, 2, 0.5)
+        posterior = jaxsbl.posterior(dictionary, data, replace(fit, gamma=gamma))
+        assert_allclose(posterior.mean, mean, atol=1e-12)
+        assert_allclose(posterior.variance, np.diag(covariance).real, atol=1e-12)
+
+    # From zero, a variance grows as its γ does.
+    def variances(gamma):
+        return jaxsbl.posterior(dictionary, data, replace(fit, gamma=gamma)).variance
+
+    unused = np.asarray(fit.gamma) == 0
+    slopes = jax.jvp(variances, (fit.gamma,), (unused.astype(float),))[1]
+    assert_allclose(slopes[unused.repeat(2)], 1)
 
 
 def test_a_covariance_stands_for_its_snapshots(rng):

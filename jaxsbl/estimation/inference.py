@@ -1,6 +1,7 @@
 """What follows from given variances: the posterior, the cost and the model's covariance."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.result import Fit, check_fitted
-from jaxsbl.linalg import abs2, adjoint, column_sums, identity_like, matmul, matvec
+from jaxsbl.linalg import (
+    abs2,
+    adjoint,
+    column_sums,
+    identity_like,
+    matmul,
+    matvec,
+    sequential_on_cpu,
+)
 from jaxsbl.model.evidence import cost_of, whiten_model
 from jaxsbl.model.inputs import (
     Covariance,
@@ -22,6 +31,7 @@ from jaxsbl.model.priors import Blocks, correlation, correlation_root, mix_block
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import scale
 from jaxsbl.model.status import checked
+from jaxsbl.solvers.selection import largest, support_capacity
 
 
 @jax.tree_util.register_dataclass
@@ -78,17 +88,52 @@ def wiener_filters(problem: Problem, parameters: Parameters, columns: Array) -> 
 def _posterior(inputs: Inputs, gamma: Array) -> tuple[Posterior, Array]:
     problem, parameters, units, status = scale(inputs, gamma)
     frame = whiten_model(problem, parameters).matrix
+    samples = None
+    if not inputs.is_covariance:
+        samples = inputs.add_bins(jnp.where(status == 0, inputs.data, 0))
+        samples = matmul(problem.transform(frame), samples.reshape(*samples.shape[:2], -1))
+    mean, variance = _moments_of_support(problem, parameters, frame, samples)
+    variance = inputs.drop_bins(units.user_gamma(variance))
+    if mean is not None:
+        mean = mean.reshape(*variance.shape, *inputs.data.shape[variance.ndim :])
+    return Posterior(mean, variance), status
+
+
+def _moments(
+    problem: Problem, parameters: Parameters, frame: Array, samples: Array | None
+) -> tuple[Array | None, Array]:
+    """The mean and the scaled variance, from samples in the frame of Σ."""
     columns = problem.columns(frame, None)
     filters = wiener_filters(problem, parameters, columns)
-    variance = units.user_gamma(_variance(problem, parameters, frame, columns, filters))
-    if inputs.is_covariance:
-        return Posterior(None, inputs.drop_bins(variance)), status
+    mean = None if samples is None else matmul(adjoint(filters), samples)
+    return mean, _variance(problem, parameters, frame, columns, filters)
 
-    samples = inputs.add_bins(jnp.where(status == 0, inputs.data, 0))
-    whitener = problem.transform(frame)
-    mean = matmul(adjoint(filters), matmul(whitener, samples.reshape(*samples.shape[:2], -1)))
-    mean = mean.reshape(*variance.shape, *samples.shape[2:])
-    return Posterior(inputs.drop_bins(mean), inputs.drop_bins(variance)), status
+
+@jax.custom_jvp
+@sequential_on_cpu
+def _moments_of_support(
+    problem: Problem, parameters: Parameters, frame: Array, samples: Array | None
+) -> tuple[Array | None, Array]:
+    """`_moments`, at the cost of the support alone if that is small."""
+    capacity = support_capacity(problem)
+    everything = partial(_moments, problem, parameters, frame, samples)
+    if problem.blocks <= 4 * capacity:
+        return everything()
+    blocks = largest(parameters.gamma > 0, capacity)
+
+    def spread(values: Array) -> Array:
+        shape = len(frame), problem.blocks * problem.size, *values.shape[2:]
+        return jnp.zeros(shape, values.dtype).at[:, problem.atoms_of(blocks)].set(values)
+
+    def support() -> tuple[Array | None, Array]:
+        part = problem.take(blocks), parameters.take(blocks)
+        return jax.tree.map(spread, _moments(*part, frame, samples))
+
+    return lax.cond(jnp.count_nonzero(parameters.gamma) <= capacity, support, everything)
+
+
+# A γ of zero has a derivative too.
+_moments_of_support.defjvp(lambda primals, tangents: jax.jvp(_moments, primals, tangents))
 
 
 def _variance(
@@ -107,7 +152,9 @@ def _variance(
         errors = mix_blocks(errors, correlation_root(problem.size, parameters.rho))
     passed = parameters.noise[:, None] * abs2(matmul(chosen, frame)).sum(axis=-1)
     exact = passed + matvec(abs2(errors), prior)
-    return jnp.put_along_axis(jnp.maximum(prior - explained, 0), pinned, exact, 1, inplace=False)
+    # A maximum with 0 would halve the derivative at γ = 0.
+    rest = jnp.where(explained > prior, 0, prior - explained)
+    return jnp.put_along_axis(rest, pinned, exact, 1, inplace=False)
 
 
 @checked

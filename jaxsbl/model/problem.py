@@ -104,9 +104,13 @@ class Problem:
         """Sum an array of shape (bins, rows, atoms) over all but the blocks."""
         return column_sums(values).sum(axis=0).reshape(-1, self.size).sum(axis=1)
 
+    def atoms_of(self, blocks: Array) -> Array:
+        """The indices of the atoms in the listed blocks."""
+        return (blocks[:, None] * self.size + jnp.arange(self.size)).ravel()
+
     def take(self, blocks: Array) -> "Problem":
         """The problem with only the listed blocks."""
-        atoms = (blocks[:, None] * self.size + jnp.arange(self.size)).ravel()
+        atoms = self.atoms_of(blocks)
         return replace(self, dictionary=jnp.take(self.dictionary, atoms, axis=2, mode="clip"))
 
     def slice(self, start: Array, blocks: int) -> "Problem":
