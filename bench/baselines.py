@@ -2,6 +2,13 @@
 
 import numpy as np
 
+# A floor keeps γ clear of subnormal numbers, which would slow a loop many times.
+RULES = {
+    "EM": lambda gamma, s, q, size: gamma + gamma**2 * (q - s) / size,
+    "MacKay": lambda gamma, s, q, _: np.maximum(gamma * q / s, 1e-12 * gamma.max()),
+    "Convex": lambda gamma, s, q, _: np.maximum(gamma * np.sqrt(q / s), 1e-12 * gamma.max()),
+}
+
 
 def _root(data):
     data = data.reshape(len(data), -1) / (data.size / len(data)) ** 0.5
@@ -30,19 +37,18 @@ def mackay(dictionary, data, noise, size=1):
     gamma = _uniform(dictionary, root, size)
     for _ in range(1200):
         s, q = _traces(dictionary, root, gamma, noise, size)
-        # A floor keeps γ clear of subnormal numbers, which would slow the loop many times.
-        previous, gamma = gamma, np.maximum(gamma * q / s, 1e-12 * gamma.max())
+        previous, gamma = gamma, RULES["MacKay"](gamma, s, q, size)
         if np.abs(gamma - previous).sum() < 1e-4 * previous.sum():
             break
     return gamma
 
 
-def em(dictionary, data, noise, size, steps):
+def iterate(rule, dictionary, data, noise, size, steps):
+    """A given number of steps of one of the `RULES`."""
     root = _root(data)
     gamma = _uniform(dictionary, root, size)
     for _ in range(steps):
-        s, q = _traces(dictionary, root, gamma, noise, size)
-        gamma = gamma + gamma**2 * (q - s) / size
+        gamma = RULES[rule](gamma, *_traces(dictionary, root, gamma, noise, size), size)
     return gamma
 
 

@@ -40,7 +40,7 @@ TIMED = {
 
 
 def draw(trials, **scene):
-    rng = np.random.default_rng(0)
+    rng = problems.generator()
     return [
         np.array(x)
         for x in zip(*(problems.slides(rng, **scene) for _ in range(trials)), strict=True)
@@ -96,7 +96,7 @@ def speed(peer):
 def scaling():
     header("block length", "an inner step of KCSBL", "scratch memory of a step")
     for size in (8, 16, 32, 64, 128, 256):
-        dictionary, data, noise, _ = problems.slides(np.random.default_rng(0), size=size)
+        dictionary, data, noise, _ = problems.slides(problems.generator(), size=size)
         state = KCSBL().init(dictionary, data, noise, Blocks(size, 0.9))
         steps = {k: jax.jit(KCSBL(inner_steps=k).step).lower(state).compile() for k in (2, 12)}
         each = (warm(steps[12], state, seconds=0.3) - warm(steps[2], state, seconds=0.3)) / 10

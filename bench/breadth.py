@@ -34,7 +34,7 @@ def single(*arrays):
 
 
 def fitting(*shape, complex_=False, snr=15, transforms=False, **options):
-    dictionary, data, noise = problems.sparse(np.random.default_rng(0), *shape, snr, complex_)
+    dictionary, data, noise = problems.sparse(problems.generator(), *shape, snr, complex_)
     size = options["prior"].size if "prior" in options else 1
     options = {"noise": noise} | options
     return Case(
@@ -49,23 +49,34 @@ def fitting(*shape, complex_=False, snr=15, transforms=False, **options):
     )
 
 
-def splitting(solver, rho):
-    dictionary, data, noise, _ = problems.slides(np.random.default_rng(0))
-    options = {"noise": noise, "prior": Blocks(8, rho), "solver": solver}
-    steps = int(jaxsbl.fit(dictionary, data, **options | {"solver": EM()}).steps)
+def classical(solver, rule, dictionary, data, noise, size=1, rho=0.0):
+    """Beside as many steps of ``rule`` in NumPy as it needs here, which reach the same cost."""
+    options = {"noise": noise, "prior": Blocks(size, rho)}
+    steps = int(jaxsbl.fit(dictionary, data, solver=rule, **options).steps)
+    name, (folded,) = type(rule).__name__, single(reference.fold(dictionary, size, rho))
     return Case(
-        lambda a, y: jaxsbl.fit(a, y, **options).gamma,
+        lambda a, y: jaxsbl.fit(a, y, solver=solver, **options).gamma,
         single(dictionary, data),
-        lambda a, y: baselines.em(reference.fold(a, 8, rho).astype(a.dtype), y, noise, 8, steps),
-        "NumPy EM",
-        lambda gamma: reference.cost(dictionary, data, gamma, noise, 8, rho),
+        lambda _, y: baselines.iterate(name, folded, y, noise, size, steps),
+        f"NumPy {name}",
+        lambda gamma: reference.cost(dictionary, data, gamma, noise, size, rho),
     )
+
+
+def on_atoms(solver):
+    return classical(
+        solver, solver, *problems.sparse(problems.generator(), 14, 90, 3, 25, 15, True)
+    )
+
+
+def on_blocks(solver, rho):
+    return classical(solver, EM(), *problems.slides(problems.generator())[:3], 8, rho)
 
 
 def applying(function, baseline, sensors, atoms):
     """A function of a dictionary, data and a fit."""
     dictionary, data, noise = problems.sparse(
-        np.random.default_rng(0), sensors, atoms, 4, 2 * sensors, 10
+        problems.generator(), sensors, atoms, 4, 2 * sensors, 10
     )
     fit = jaxsbl.fit(dictionary, data, noise=noise)
     gamma = np.asarray(fit.gamma)
@@ -89,7 +100,7 @@ def regression(features, targets, truth, peer, peer_name):
 
 
 def ard():
-    rng = np.random.default_rng(0)
+    rng = problems.generator()
     features = problems.gaussian(rng, (150, 400))
     truth = features[:, :12] @ problems.gaussian(rng, 12)
 
@@ -104,14 +115,16 @@ def kernel():
 
     x = np.linspace(-10, 10, 400)[:, None]
     truth, features = np.sinc(x[:, 0] / np.pi), np.exp(-((x - x.T) ** 2) / 9)
-    targets = truth + 0.1 * problems.gaussian(np.random.default_rng(0), 400)
+    targets = truth + 0.1 * problems.gaussian(problems.generator(), 400)
     return regression(
         features, targets, truth, lambda _, y: RVR(gamma=1 / 9).fit(x, y).predict(x), "fastrvm"
     )
 
 
 def locating(positions, elevation):
-    data = doa.simulate(jax.random.key(0), positions, [-31.3, 12.7, 48.1], elevation, snapshots=100)
+    data = doa.simulate(
+        jax.random.key(problems.SEED), positions, [-31.3, 12.7, 48.1], elevation, snapshots=100
+    )
     return Case(
         lambda y: jnp.nan_to_num(doa.locate(y, positions).azimuth),
         (data,),
@@ -120,7 +133,7 @@ def locating(positions, elevation):
 
 
 def smoothing():
-    rng = np.random.default_rng(0)
+    rng = problems.generator()
     args = single(problems.gaussian(rng, (64, 40, 24)), problems.gaussian(rng, (64, 40)))
     return Case(
         lambda a, t: jaxsbl.kalman_smoother(a, t, np.ones(24), 0.9, 0.1).mean, args, transforms=True
@@ -150,11 +163,11 @@ CASES = {
     "fit 275 x 100,000 complex, 200, 5": lambda: fitting(
         275, 100_000, 5, 200, complex_=True
     )._replace(peer=None, judge=None),
-    "MacKay 14 x 90": lambda: fitting(14, 90, 3, 25, complex_=True, solver=MacKay()),
-    "Convex 14 x 90": lambda: fitting(14, 90, 3, 25, complex_=True, solver=Convex()),
-    "EM 100 x 256": lambda: splitting(EM(), 0.9),
-    "PCSBL 100 x 256": lambda: splitting(PCSBL(), 0.0),
-    "KCSBL 100 x 256": lambda: splitting(KCSBL(), 0.9),
+    "MacKay 14 x 90": lambda: on_atoms(MacKay()),
+    "Convex 14 x 90": lambda: on_atoms(Convex()),
+    "EM 100 x 256": lambda: on_blocks(EM(), 0.9),
+    "PCSBL 100 x 256": lambda: on_blocks(PCSBL(), 0.0),
+    "KCSBL 100 x 256": lambda: on_blocks(KCSBL(), 0.9),
     "regression 150 x 400": ard,
     "regression on a 400 x 400 kernel": kernel,
     **{

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxsbl
+from bench.problems import generator
 from jaxsbl import doa
 
 POSITIONS, GRID, SNR, SCENES = doa.ula(12), np.linspace(-70, 70, 561), 28.0, 16
@@ -43,7 +44,7 @@ def direction_error(params, data, angles):
 
 def direction_errors(seed, progress=True):
     """The RMS error in degrees on new scenes, with the true, nominal and learned gains."""
-    rng = np.random.default_rng(seed)
+    rng = generator(seed)
     true = {"log_gain": rng.normal(0, 0.1, 12), "phase": rng.normal(0, np.radians(10), 12)}
     nominal = jax.tree.map(np.zeros_like, true)
     training, held_out = scenes(rng, true)[0], scenes(rng, true)

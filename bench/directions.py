@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from scipy.signal import find_peaks
 
 import jaxsbl
+from bench.problems import SEED
 from jaxsbl import doa, plot
 
 POSITIONS, GRID = doa.ula(10), np.arange(-90, 90, 0.1)
@@ -47,7 +48,7 @@ def estimates(trials, snr, separation, correlation, snapshots):
     angles = 3.33 + np.array([0, separation])
     args = angles, snr, correlation, np.zeros(snapshots)
     sets, located, spectra = jaxsbl.monte_carlo(
-        trial, jax.random.key(0), trials, args=args, progress=False
+        trial, jax.random.key(SEED), trials, args=args, progress=False
     )
     # doa-py's steering vectors are the conjugates of these.
     peers = [(data.conj().astype(complex), 2, UniformLinearArray(10, 0.5), C) for data in sets]

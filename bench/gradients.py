@@ -22,7 +22,7 @@ def compare(name, dictionary, sets, noise):
 
 
 def main():
-    rng = np.random.default_rng(0)
+    rng = problems.generator()
     header("problem", "fit", "with the gradient in the dictionary", "ratio", "scratch memory")
     sets = [problems.table_1(rng) for _ in range(256)]
     compare(

@@ -64,9 +64,9 @@ def main():
     parser.add_argument("--alone", action="store_true", help="run no peer")
     options = parser.parse_args()
 
-    dictionary = problems.lead_fields(np.random.default_rng(0), options.atoms).astype(np.float32)
+    dictionary = problems.lead_fields(problems.generator(), options.atoms).astype(np.float32)
     scenes = [
-        problems.meg_data(np.random.default_rng(seed), dictionary) for seed in range(options.seeds)
+        problems.meg_data(problems.generator(seed), dictionary) for seed in range(options.seeds)
     ]
     scenes = [(data.astype(np.float32), float(noise)) for data, noise in scenes]
     square = dictionary[:, :275].copy()

@@ -1,11 +1,19 @@
 """The seeded problems that the benchmarks and the tests share, in double-precision NumPy."""
 
+import os
+
 import numpy as np
 
+SEED = int(os.environ.get("JAXSBL_SEED", 0))
 TABLE_1_ANGLES = np.array([-42.6, -16.1, 34.9, 62.3])
 TABLE_1_POWERS = np.array([6.16, 14.19, 7.53, 1.97])
 TABLE_1_NOISE = TABLE_1_POWERS.sum()
 GRID = np.arange(-90.0, 90.0)
+
+
+def generator(offset=0):
+    """Random numbers that change with the environment's JAXSBL_SEED."""
+    return np.random.default_rng(SEED + offset)
 
 
 def gaussian(rng, shape, complex_=False):
@@ -114,7 +122,7 @@ def ecg_problems(recording):
     """Gaussian dictionaries and measurements of the first twelve windows of lead 0, and those."""
     windows = recording["ecg_mV"][: 12 * 256, 0].reshape(12, 256)
     windows = windows - windows.mean(axis=1, keepdims=True)
-    dictionaries = gaussian(np.random.default_rng(0), (12, 128, 256)) / np.sqrt(128)
+    dictionaries = gaussian(generator(), (12, 128, 256)) / np.sqrt(128)
     return dictionaries, np.einsum("wsa,wa->ws", dictionaries, windows), windows
 
 

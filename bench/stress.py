@@ -9,7 +9,7 @@ from scipy.linalg import solve_triangular
 from scipy.signal import lfilter
 
 import jaxsbl
-from bench.problems import add_noise, correlated, gaussian, line_array
+from bench.problems import add_noise, correlated, gaussian, generator, line_array
 from bench.timing import duration, header, row, timed
 from tests import reference
 
@@ -72,9 +72,8 @@ def fit_each(dictionary, data, noise, prior):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", type=int, default=10_000)
-    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    each, rng = -(-options.problems // len(SHAPES) // 2), np.random.default_rng(options.seed)
+    each, rng = -(-options.problems // len(SHAPES) // 2), generator()
 
     header(
         "problem",

@@ -60,9 +60,9 @@ def compare(name, dictionary, sets, noise, trials, size=1, rho=0.0):
     loop = np.mean(loop, axis=0).min()
 
     options = {"args": (dictionary, sets, noise, prior), "progress": False}
-    jaxsbl.monte_carlo(trial, jax.random.key(0), 256, **options)
+    jaxsbl.monte_carlo(trial, jax.random.key(problems.SEED), 256, **options)
     (converged, steps), seconds = timed(
-        jaxsbl.monte_carlo, trial, jax.random.key(0), trials, **options
+        jaxsbl.monte_carlo, trial, jax.random.key(problems.SEED), trials, **options
     )
     row(
         name,
@@ -86,12 +86,12 @@ def main():
     header("simulated trials", "time", "converged", "peak memory of the process")
     for trials in (10_000, 100_000):
         converged, seconds = timed(
-            jaxsbl.monte_carlo, simulated, jax.random.key(0), trials, progress=False
+            jaxsbl.monte_carlo, simulated, jax.random.key(problems.SEED), trials, progress=False
         )
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         row(f"{trials:,}", duration(seconds), f"{converged.mean():.3%}", f"{peak:.0f} MB")
 
-    rng = np.random.default_rng(0)
+    rng = problems.generator()
     header(
         "problem",
         "trials/s",

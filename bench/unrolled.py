@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bench.problems import gaussian
+from bench.problems import gaussian, generator
 from jaxsbl import EM, Convex, MacKay
 
 STEPS, SENSORS, ATOMS, ACTIVE, SNAPSHOTS, NOISE = 6, 12, 40, 4, 3, 0.01
-DICTIONARY = gaussian(np.random.default_rng(0), (SENSORS, ATOMS)) / np.sqrt(SENSORS)
+DICTIONARY = gaussian(generator(), (SENSORS, ATOMS)) / np.sqrt(SENSORS)
 UNTRAINED = {"exponent": np.ones(STEPS), "log_floor": np.full(STEPS, -8.0)}
 
 
@@ -41,7 +41,7 @@ def error(params, solver, data, powers):
 
 def held_out_errors(updates=300):
     rng, optimizer = (
-        np.random.default_rng(1),
+        generator(1),
         optax.adam(optax.cosine_decay_schedule(0.15, updates)),
     )
 

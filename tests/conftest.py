@@ -4,10 +4,10 @@ import os
 
 import jax
 import matplotlib
-import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
+from bench.problems import generator
 from bench.recordings import RECORDINGS
 from jaxsbl.linalg import COMPILER_OPTIONS
 
@@ -34,7 +34,18 @@ def optimized():
 
 @pytest.fixture
 def rng():
-    return np.random.default_rng(0)
+    return generator()
+
+
+@pytest.fixture
+def figure():
+    """Pass a measured value through, printing it for ``pytest -rP``."""
+
+    def show(name, value):
+        print(f"{name}: {value}")
+        return value
+
+    return show
 
 
 @pytest.fixture

@@ -143,7 +143,7 @@ recover_each = jax.jit(jax.vmap(recover, (0, 0, 0, None, None)), static_argnums=
 
 
 @pytest.mark.parametrize(("told", "margin"), [(True, 0.5), (False, 1.0)])
-def test_pruned_recovery_is_close_to_the_oracle(rng, told, margin):
+def test_pruned_recovery_is_close_to_the_oracle(rng, told, margin, figure):
     trials = [slides(rng) for _ in range(50)]
     dictionary, data, noise, signal = map(np.array, zip(*trials, strict=True))
     fits, means = recover_each(dictionary, data, noise if told else None, 8, True)
@@ -156,23 +156,23 @@ def test_pruned_recovery_is_close_to_the_oracle(rng, told, margin):
         return 10 * np.log10(np.mean(np.sum((estimates - signal) ** 2, 1) / np.sum(signal**2, 1)))
 
     assert fits.converged.all()
-    assert nmse(means) < nmse(np.array(oracle)) + margin
-    assert abs(np.median(fits.rho) - 0.9) < 0.05
+    assert figure("dB above the oracle", nmse(means) - nmse(np.array(oracle))) < margin
+    assert abs(figure("median ρ", np.median(fits.rho)) - 0.9) < 0.05
 
 
 @pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize(("size", "snapshots"), [(1, 1), (1, 100), (8, 1)])
-def test_pruning_keeps_nothing_of_pure_noise(rng, size, snapshots):
+def test_pruning_keeps_nothing_of_pure_noise(rng, size, snapshots, figure):
     dictionary = line_array(10, GRID) if size == 1 else gaussian(rng, (40, 256))
     data = gaussian(rng, (400, len(dictionary), snapshots), size == 1)
     prior = Blocks(size, None)
     fits = jax.vmap(lambda y: jaxsbl.fit(dictionary, y, noise=1.0, prior=prior, prune=True))(data)
     assert fits.converged.all()
-    assert np.mean(fits.gamma.any(axis=1)) <= 0.05
+    assert figure("trials that keep a block", np.mean(fits.gamma.any(axis=1))) <= 0.05
 
 
-def test_a_real_ecg_beats_bsbl_bo(recordings):
+def test_a_real_ecg_beats_bsbl_bo(recordings, figure):
     dictionaries, data, windows = ecg_problems(loadmat(recordings / "ecg" / "100_t0000s.mat"))
     fits, means = recover_each(dictionaries, data, np.zeros(12), 16, False)
     assert fits.converged.all()
-    assert np.linalg.norm(means - windows) / np.linalg.norm(windows) < 0.062
+    assert figure("error", np.linalg.norm(means - windows) / np.linalg.norm(windows)) < 0.062

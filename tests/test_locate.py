@@ -7,11 +7,11 @@ from numpy.testing import assert_allclose
 from scipy.io import loadmat, wavfile
 
 import jaxsbl
-from bench.problems import MICROPHONES, TALKERS, delayed
+from bench.problems import MICROPHONES, SEED, TALKERS, delayed
 from jaxsbl import Status, doa
 from tests.test_gradients import assert_derivative
 
-KEY, LINE, RING = jax.random.key(0), doa.ula(10), doa.circular(8)
+KEY, LINE, RING = jax.random.key(SEED), doa.ula(10), doa.circular(8)
 ANGLES = np.array([-40.3, -10.6, 25.4])
 
 
@@ -27,18 +27,18 @@ def study(azimuth=ANGLES, power=(1, 1, 1), snr=20, correlation=0, trials=256):
 
 
 @pytest.mark.parametrize(("snr", "correlation"), [(10, 0), (20, 0), (30, 0), (20, 0.995), (30, 1)])
-def test_count_and_accuracy_reach_the_bound(snr, correlation):
+def test_count_and_accuracy_reach_the_bound(snr, correlation, figure):
     found, errors = study(snr=snr, correlation=correlation)
     bound = doa.cramer_rao(LINE, ANGLES, snr=float(snr), correlation=float(correlation))
     assert found.converged.all()
-    assert np.mean(found.count == 3) >= 0.95
-    assert np.sqrt(np.mean(errors**2) / np.mean(bound**2)) < 1.2
+    assert figure("count right", np.mean(found.count == 3)) >= 0.95
+    assert figure("RMSE over the bound", np.sqrt(np.mean(errors**2) / np.mean(bound**2))) < 1.2
     assert_allclose(np.median(found.noise), 3 / 10 ** (snr / 10), rtol=0.02)
 
 
-def test_pure_noise_has_no_sources():
+def test_pure_noise_has_no_sources(figure):
     found, _ = study(snr=-100)
-    assert np.mean(found.count == 0) >= 0.95
+    assert figure("count right", np.mean(found.count == 0)) >= 0.95
     assert np.isnan(found.azimuth[found.count == 0]).all()
 
 
@@ -63,14 +63,14 @@ def test_identical_waveforms():
     assert errors[:, :2].max() < 0.5
 
 
-def test_more_sources_than_sensors():
+def test_more_sources_than_sensors(figure):
     def trial(key):
         data = doa.simulate(key, doa.nested(3, 3), np.linspace(-60, 60, 9), snapshots=500)
         found = doa.locate(data, doa.nested(3, 3))
         return found.count, doa.angular_error(found.azimuth, np.linspace(-60, 60, 9))
 
     count, errors = jaxsbl.monte_carlo(trial, KEY, 64, progress=False)
-    assert np.mean(count == 9) >= 0.9
+    assert figure("count right", np.mean(count == 9)) >= 0.9
     assert np.median(errors) < 0.5
 
 
@@ -130,10 +130,10 @@ def test_directions_differentiate(rng):
 
 
 @pytest.mark.parametrize(("elements", "tolerance"), [(10, 1.5), (86, 0.2)])
-def test_real_radar(recordings, elements, tolerance):
+def test_real_radar(recordings, elements, tolerance, figure):
     snapshot = loadmat(recordings / "radar" / "realData_demo.mat")["bv_final"][0, :elements]
     found = doa.locate(snapshot, doa.ula(elements), sources=2)
-    assert_allclose(np.sort(found.azimuth), [0, 7], atol=tolerance)
+    assert_allclose(figure("azimuths", np.sort(found.azimuth)), [0, 7], atol=tolerance)
 
 
 @pytest.mark.parametrize("name", ["1src_150cm", "2src_050cm", "2src_150cm", "2src_250cm"])

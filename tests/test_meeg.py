@@ -170,12 +170,13 @@ def test_mismatches_are_named(rng, helmet):
         meeg.gamma_map(evoked, forward, noise_cov)
 
 
-def test_low_passed_noise_gives_an_empty_estimate(rng, helmet):
+def test_low_passed_noise_gives_an_empty_estimate(rng, helmet, figure):
     info, forward, noise_cov = helmet
     noise = sosfiltfilt(butter(6, 40, fs=600, output="sos"), gaussian(rng, (69, 100 * 180)))
     trials = np.split(NOISE * noise / noise.std(), 300, axis=1)[1::3]
     estimates = [meeg.gamma_map(mne.EvokedArray(x, info), forward, noise_cov) for x in trials]
-    assert np.mean([estimate.data.shape == (0, 60) for estimate in estimates]) >= 0.95
+    empty = [estimate.data.shape == (0, 60) for estimate in estimates]
+    assert figure("empty", np.mean(empty)) >= 0.95
 
 
 def test_a_weak_source_survives_beside_a_strong_slow_one(rng, helmet):
@@ -186,7 +187,7 @@ def test_a_weak_source_survives_beside_a_strong_slow_one(rng, helmet):
     assert [vertices.tolist() for vertices in estimate.vertices] == [[20], [], [10]]
 
 
-def test_lcmv_keeps_correlated_sources_only_on_the_rvm_covariance(rng, helmet):
+def test_lcmv_keeps_correlated_sources_only_on_the_rvm_covariance(rng, helmet, figure):
     info, forward, noise_cov = helmet
     evoked, courses = respond(rng, helmet, 0.99, 3000)
     raw = mne.io.RawArray(evoked.data, info)
@@ -217,9 +218,9 @@ def test_lcmv_keeps_correlated_sources_only_on_the_rvm_covariance(rng, helmet):
         )
 
     error, power = recovered(model)
-    assert error < 0.1
+    assert figure("error on the RVM covariance", error) < 0.1
     assert sorted(np.argsort(power)[-2:]) == ACTIVE
-    assert recovered(mne.compute_raw_covariance(raw))[0] > 0.5
+    assert figure("on the sample covariance", recovered(mne.compute_raw_covariance(raw))[0]) > 0.5
 
 
 def distances(dipoles):
@@ -229,13 +230,13 @@ def distances(dipoles):
     return np.linalg.norm(places[:, None] - AUDITORY_DIPOLES, axis=-1).min(axis=0)
 
 
-def test_the_real_auditory_response(recordings):
+def test_the_real_auditory_response(recordings, figure):
     evoked, forward, noise_cov = auditory(recordings)
     response, baseline = (
         meeg.gamma_map(evoked.copy().crop(*window), forward, noise_cov, return_as_dipoles=True)
         for window in ((0.05, 0.15), (-0.1, 0))
     )
-    assert distances(response).max() < 20
+    assert figure("mm from the references", distances(response)).max() < 20
     assert not baseline
 
 

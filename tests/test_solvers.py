@@ -109,7 +109,7 @@ def test_a_dictionary_larger_than_the_pool(rng, size, complex_):
 
 
 @pytest.mark.usefixtures("optimized")
-def test_noiseless_recovery_keeps_up_with_em(rng):
+def test_noiseless_recovery_keeps_up_with_em(rng, figure):
     trials, support = 200, np.arange(100) < 14
     dictionaries = gaussian(rng, (trials, 40, 100))
 
@@ -121,9 +121,9 @@ def test_noiseless_recovery_keeps_up_with_em(rng):
 
     for amplitudes in (gaussian(rng, (trials, 14)), rng.choice([-1.0, 1.0], (trials, 14))):
         data = np.einsum("tsa,ta->ts", dictionaries[..., support], amplitudes)
-        em = rate(EM(max_steps=100), dictionaries, data)
+        em = figure("EM", rate(EM(max_steps=100), dictionaries, data))
         assert em > 0.5
-        assert rate(Newton(), dictionaries, data) >= em - 0.05
+        assert figure("Newton", rate(Newton(), dictionaries, data)) >= em - 0.05
 
 
 @pytest.mark.parametrize("options", [{"tol": -1.0}, {"max_steps": -1}, {"max_steps": 2.5}])

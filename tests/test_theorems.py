@@ -96,10 +96,11 @@ def heights(powers):
 
 
 @pytest.mark.parametrize(("correlation", "rates"), [(0.0, [0.95, 0.96]), (0.995, [0.12, 0.65])])
-def test_monte_carlo_figures(rng, correlation, rates):
+def test_monte_carlo_figures(rng, correlation, rates, figure):
     data = np.stack([problems.table_1(rng, correlation) for _ in range(600)])
     mvab, rvm = np.asarray(spectra(data))
     measured = [np.mean([finds_all(power) for power in powers]) for powers in (mvab, rvm)]
+    figure("MVAB and RVM-ν find all four", measured)
     # The reference rates come from 200 trials: allow 2.5 standard errors of the difference.
     errors = np.sqrt(np.multiply(rates, np.subtract(1, rates)) * (1 / 200 + 1 / 600))
     assert np.all(np.abs(np.subtract(measured, rates)) < 2.5 * errors), measured
