@@ -53,6 +53,7 @@ def classical(solver, rule, dictionary, data, noise, size=1, rho=0.0):
     """Beside as many steps of ``rule`` in NumPy as it needs here, which reach the same cost."""
     options = {"noise": noise, "prior": Blocks(size, rho)}
     steps = int(jaxsbl.fit(dictionary, data, solver=rule, **options).steps)
+    jax.clear_caches()
     name, (folded,) = type(rule).__name__, single(reference.fold(dictionary, size, rho))
     return Case(
         lambda a, y: jaxsbl.fit(a, y, solver=solver, **options).gamma,
