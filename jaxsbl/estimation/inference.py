@@ -92,7 +92,8 @@ def _posterior(inputs: Inputs, gamma: Array) -> tuple[Posterior, Array]:
     if not inputs.is_covariance:
         samples = inputs.add_bins(jnp.where(status == 0, inputs.data, 0))
         samples = matmul(problem.transform(frame), samples.reshape(*samples.shape[:2], -1))
-    mean, variance = _moments_of_support(problem, parameters, frame, samples)
+    moments = _moments_of_support if problem.blocks > 4 * support_capacity(problem) else _moments
+    mean, variance = moments(problem, parameters, frame, samples)
     variance = inputs.drop_bins(units.user_gamma(variance))
     if mean is not None:
         mean = mean.reshape(*variance.shape, *inputs.data.shape[variance.ndim :])
@@ -116,9 +117,6 @@ def _moments_of_support(
 ) -> tuple[Array | None, Array]:
     """`_moments`, at the cost of the support alone if that is small."""
     capacity = support_capacity(problem)
-    everything = partial(_moments, problem, parameters, frame, samples)
-    if problem.blocks <= 4 * capacity:
-        return everything()
     blocks = largest(parameters.gamma > 0, capacity)
 
     def spread(values: Array) -> Array:
@@ -129,6 +127,7 @@ def _moments_of_support(
         part = problem.take(blocks), parameters.take(blocks)
         return jax.tree.map(spread, _moments(*part, frame, samples))
 
+    everything = partial(_moments, problem, parameters, frame, samples)
     return lax.cond(jnp.count_nonzero(parameters.gamma) <= capacity, support, everything)
 
 
