@@ -109,6 +109,7 @@ def _derivatives(
     tie = jax.nn.one_hot(driven, bins + 2, dtype=parameters.noise.dtype)
 
     def pairs(matrices: Array) -> Array:
+        # On a CPU, these nine sums are faster than `gram` of three long rows.
         each = jnp.unstack(matrices.reshape(bins, 3, -1), axis=1)
         local = jnp.array([[inner(a, b).sum(axis=-1) for a in each] for b in each]).T
         return matmul(tie.reshape(-1, bins + 2).T, matmul(local, tie).reshape(-1, bins + 2))
