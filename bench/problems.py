@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 SEED = int(os.environ.get("JAXSBL_SEED", 0))
 TABLE_1_ANGLES = np.array([-42.6, -16.1, 34.9, 62.3])
@@ -54,6 +55,11 @@ def sparse(rng, sensors, atoms, active, snapshots, snr, complex_=False):
     support = rng.choice(atoms, active, replace=False)
     signal = dictionary[:, support] @ gaussian(rng, (active, snapshots), complex_)
     return dictionary, *add_noise(rng, signal, snr)
+
+
+def gaussian_kernel(points, width):
+    """The dictionary of kernel regression on points of shape (samples, dimensions)."""
+    return np.exp(-cdist(points, points, "sqeuclidean") / width**2)
 
 
 def ar1(size, rho):

@@ -9,7 +9,7 @@ from scipy.linalg import solve_triangular
 from scipy.signal import lfilter
 
 import jaxsbl
-from bench.problems import add_noise, correlated, gaussian, generator, line_array
+from bench.problems import add_noise, correlated, gaussian, gaussian_kernel, generator, line_array
 from bench.timing import duration, header, row, timed
 from tests import reference
 
@@ -27,6 +27,10 @@ SHAPES = [
     (20, 100, 1, 4, "complex128"),
     (30, 600, 10, 1, "float64"),
     (5, 60, 8, 1, "float64"),
+    (300, 24, 2, 2, "complex64"),
+    (60, 60, 1, 1, "float32"),
+    (150, 150, 1, 1, "float32"),
+    (150, 150, 3, 2, "float64"),
 ]
 
 
@@ -34,6 +38,9 @@ def draw(rng, sensors, atoms, snapshots, dtype):
     complex_ = dtype.startswith("complex")
     if complex_ and rng.random() < 0.5:
         dictionary = line_array(sensors, np.linspace(-90, 90, atoms, endpoint=False))
+    elif sensors == atoms and rng.random() < 0.75:
+        points = rng.uniform(-1, 1, (sensors, rng.integers(1, 6)))
+        dictionary = gaussian_kernel(points, 10 ** rng.uniform(-1, 0.3))
     else:
         coherence = rng.choice([0, 0.5, 0.9, 0.99])
         dictionary = lfilter([1], [1, -coherence], gaussian(rng, (sensors, atoms), complex_))

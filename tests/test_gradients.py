@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxsbl
-from bench.problems import gaussian, sparse
+from bench.problems import add_noise, gaussian, gaussian_kernel, sparse
 from jaxsbl import EM, KCSBL, PCSBL, Blocks, Convex, Covariance, MacKay, Newton
 from tests import reference
 from tests.reference import adjoint
@@ -89,6 +89,26 @@ def test_estimated_noise_from_eigenvalues_and_from_the_model(rng):
     # Seven sources leave too few equal eigenvalues to trust.
     for active in (2, 7):
         assert_derivative(rng, loss, *sparse(rng, 10, 20, active, 50, 20)[:2])
+
+
+@pytest.mark.usefixtures("x64")
+def test_regression_with_an_estimated_noise(rng):
+    def loss(dictionary, data):
+        fit = jaxsbl.fit(dictionary, data, solver=EXACT)
+        return summary(fit.gamma, fit.noise, fit.cost, jaxsbl.posterior(dictionary, data, fit))
+
+    assert_derivative(rng, loss, *sparse(rng, 40, 6, 3, 2, 10, True)[:2])
+    kernel = gaussian_kernel(np.linspace(-1, 1, 48)[:, None], 0.4)
+    data = add_noise(rng, kernel[:, 10] - kernel[:, 30], 20)[0]
+    assert_derivative(rng, loss, kernel, data, step=1e-7, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+def test_second_derivatives_of_a_tall_problem(rng):
+    def slope(dictionary, data):
+        return summary(jax.grad(jaxsbl.cost, (0, 1))(dictionary, data, np.arange(4.0), 0.5))
+
+    assert_derivative(rng, slope, gaussian(rng, (12, 4)), gaussian(rng, 12))
 
 
 @pytest.mark.usefixtures("x64")

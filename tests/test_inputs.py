@@ -280,12 +280,12 @@ def test_what_cannot_fit_in_memory_is_refused_by_size(rng, monkeypatch):
     fit = jaxsbl.fit(dictionary, data, noise=1.0)
     beamformer = jaxsbl.bartlett(dictionary, data)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=5e7))
-    key, wide = jax.random.key(0), np.zeros(5000)
+    key, wide, square = jax.random.key(0), np.zeros(5000), np.zeros((5000, 5000), np.float32)
     for request in (
         lambda: jaxsbl.posterior(dictionary, data, fit),
         lambda: beamformer.apply(data),
-        lambda: jaxsbl.fit(dictionary.T, wide, noise=1.0),
-        lambda: jaxsbl.EM().init(dictionary.T, wide, 1.0),
+        lambda: jaxsbl.fit(square, wide, noise=1.0),
+        lambda: jaxsbl.EM().init(square, wide, 1.0),
         lambda: jaxsbl.mvab(dictionary.T, wide),
         lambda: jaxsbl.doa.steering(dictionary.T, wide[:2500]),
         lambda: jaxsbl.doa.simulate(key, dictionary.T, 0.0, snapshots=2500),

@@ -101,7 +101,7 @@ def expand(scene: Scene, sources: Sources, near: Array | None = None) -> Expansi
     v, u, second = _whitened_jets(scene, sources, problem, frame)
     v = jnp.repeat(v, each, axis=-1)
     noise = jnp.exp(sources.log_noise)[:, None, None] * gram(frame) * problem.learn_noise
-    noise *= jnp.any(problem.whitener != 0, axis=-1, keepdims=True)
+    noise *= problem.measured[..., None]
 
     def blocks(matrix: Array) -> list[list[Array]]:
         return [jnp.split(half, 2, axis=-1) for half in jnp.split(matrix, 2, axis=-2)]
@@ -181,7 +181,7 @@ def refine(scene: Scene, sources: Sources, tol: float | Array, max_steps: float 
 
     shapes = jax.eval_shape(expand, scene, sources)
     nowhere = jax.tree.map(jnp.zeros_like, shapes)._replace(
-        frame=identity_like(scene.problem.whitener), cost=jnp.array(jnp.inf, dtype)
+        frame=scene.problem.identity, cost=jnp.array(jnp.inf, dtype)
     )
     first = sources, nowhere, nowhere.gradient, jnp.array(_FIRST_DAMPING, dtype), 0, False
     last = lax.while_loop(lambda carry: ~carry[5] & (carry[4] < max_steps), attempt, first)

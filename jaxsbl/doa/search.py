@@ -125,11 +125,13 @@ def _grid_peaks(scene: Scene, places: int) -> Sources:
 
 def _drop(scene: Scene, sources: Sources, price: Array) -> Sources:
     """Without the weakest source, and without others that are both negligible and on their own."""
-    gains, coupled = gains_and_coupling(*scene.at(sources))
+    model = scene.at(sources)
+    gains, coupled = gains_and_coupling(*model, whiten_model(*model).matrix)
     order = jnp.where(sources.present, jnp.minimum(gains, 1e30), jnp.inf)
     dropped = weakest(gains, coupled, gains < price / 2).at[order.argmin()].set(True)
     # What they explained goes to the noise, which could be slow to grow back from near zero.
-    lost = jnp.sum(dropped * sources.gamma) * abs2(scene.problem.whitener).sum(axis=-1).mean(-1)
+    scales = abs2(jnp.atleast_3d(scene.problem.whitener)).sum(axis=-1)
+    lost = jnp.sum(dropped * sources.gamma) * scales.mean(axis=-1)
     log_noise = jnp.logaddexp(sources.log_noise, jnp.log(lost / 4))
     return Sources(sources.unknowns, log_noise, sources.present & ~dropped)
 

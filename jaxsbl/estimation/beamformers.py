@@ -171,9 +171,7 @@ def _mvab(inputs: Inputs, loading: Array) -> tuple[Beamformer, Array]:
 @checked
 def _bartlett(inputs: Inputs) -> tuple[Beamformer, Array]:
     scaled = _with_noise(inputs)
-    frame = (
-        identity_like(scaled.problem.whitener) / jnp.sqrt(scaled.parameters.noise)[:, None, None]
-    )
+    frame = scaled.problem.identity / jnp.sqrt(scaled.parameters.noise)[:, None, None]
     return _unit_gain(inputs, scaled, frame), scaled.status
 
 

@@ -33,7 +33,7 @@ from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import is_invalid
 from jaxsbl.solvers.driver import Solution
 from jaxsbl.solvers.selection import support_capacity, working_size
-from jaxsbl.solvers.shared import is_free, shared_bounds
+from jaxsbl.solvers.shared import is_free, rho_bounds
 
 
 @jax.custom_jvp
@@ -121,12 +121,11 @@ def _solve_leading(size: int, few: int, parts: tuple, free: Array, right: Array)
 
 
 def _shared_free(problem: Problem, parameters: Parameters, gradient: Array) -> Array:
-    """Which of the learned ρ and noise are not held at a bound."""
-    lower, upper = shared_bounds(problem, parameters)
-    part = slice(1 if problem.learn_rho else 2, None if problem.learn_noise else 2)
-    # The bounds are on 1 − ρ.
-    gradient = gradient.at[0].multiply(-1) if problem.learn_rho else gradient
-    return is_free(gradient, lower[part], upper[part])
+    """Whether the learned ρ, or else each learned noise, is not held at a bound."""
+    if problem.learn_rho and parameters.rho is not None:
+        return is_free(-gradient, *rho_bounds(parameters.rho))
+    lower = problem.least_noise / parameters.noise
+    return is_free(gradient, lower, jnp.full_like(lower, jnp.inf))
 
 
 def solve_free(

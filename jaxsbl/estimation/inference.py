@@ -1,6 +1,6 @@
 """What follows from given variances: the posterior, the cost and the model's covariance."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -31,7 +31,8 @@ from jaxsbl.model.priors import Blocks, correlation, correlation_root, mix_block
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import scale
 from jaxsbl.model.status import checked
-from jaxsbl.solvers.selection import largest, support_capacity
+from jaxsbl.model.whitening import whiten
+from jaxsbl.solvers.selection import largest, ridge_sizes, support_capacity
 
 
 @jax.tree_util.register_dataclass
@@ -87,48 +88,50 @@ def wiener_filters(problem: Problem, parameters: Parameters, columns: Array) -> 
 @checked
 def _posterior(inputs: Inputs, gamma: Array) -> tuple[Posterior, Array]:
     problem, parameters, units, status = scale(inputs, gamma)
-    frame = whiten_model(problem, parameters).matrix
-    samples = None
-    if not inputs.is_covariance:
-        samples = inputs.add_bins(jnp.where(status == 0, inputs.data, 0))
-        samples = matmul(problem.transform(frame), samples.reshape(*samples.shape[:2], -1))
-    moments = _moments_of_support if problem.blocks > 4 * support_capacity(problem) else _moments
-    mean, variance = moments(problem, parameters, frame, samples)
+    samples = inputs.add_bins(jnp.where(status == 0, inputs.data, 0))
+    samples = samples.reshape(*samples.shape[:2], -1)[..., : 0 if inputs.is_covariance else None]
+    problem = replace(problem, data=whiten(problem.whitener, samples / units.source))
+    moments = _moments if _capacity(problem) is None else _moments_of_support
+    mean, variance = moments(problem, parameters)
     variance = inputs.drop_bins(units.user_gamma(variance))
-    if mean is not None:
-        mean = mean.reshape(*variance.shape, *inputs.data.shape[variance.ndim :])
-    return Posterior(mean, variance), status
+    if inputs.is_covariance:
+        return Posterior(None, variance), status
+    mean = mean.reshape(*variance.shape, *inputs.data.shape[variance.ndim :])
+    return Posterior(mean * units.source, variance), status
 
 
-def _moments(
-    problem: Problem, parameters: Parameters, frame: Array, samples: Array | None
-) -> tuple[Array | None, Array]:
-    """The mean and the scaled variance, from samples in the frame of Σ."""
+def _moments(problem: Problem, parameters: Parameters) -> tuple[Array, Array]:
+    """The scaled mean for each column of the problem's data, and the scaled variance."""
+    problem = problem.shortened()
+    frame = whiten_model(problem, parameters).matrix
     columns = problem.columns(frame, None)
     filters = wiener_filters(problem, parameters, columns)
-    mean = None if samples is None else matmul(adjoint(filters), samples)
+    mean = matmul(adjoint(filters), matmul(frame, problem.data))
     return mean, _variance(problem, parameters, frame, columns, filters)
+
+
+def _capacity(problem: Problem) -> int | None:
+    """Blocks that hold the usual support, if that is a small part of the problem."""
+    if sizes := ridge_sizes(problem):
+        return sizes[-1]
+    return support_capacity(problem) if problem.blocks > 4 * support_capacity(problem) else None
 
 
 @jax.custom_jvp
 @sequential_on_cpu
-def _moments_of_support(
-    problem: Problem, parameters: Parameters, frame: Array, samples: Array | None
-) -> tuple[Array | None, Array]:
+def _moments_of_support(problem: Problem, parameters: Parameters) -> tuple[Array, Array]:
     """`_moments`, at the cost of the support alone if that is small."""
-    capacity = support_capacity(problem)
-    blocks = largest(parameters.gamma > 0, capacity)
+    blocks = largest(parameters.gamma > 0, _capacity(problem) or 0)
 
     def spread(values: Array) -> Array:
-        shape = len(frame), problem.blocks * problem.size, *values.shape[2:]
+        shape = len(values), problem.blocks * problem.size, *values.shape[2:]
         return jnp.zeros(shape, values.dtype).at[:, problem.atoms_of(blocks)].set(values)
 
-    def support() -> tuple[Array | None, Array]:
-        part = problem.take(blocks), parameters.take(blocks)
-        return jax.tree.map(spread, _moments(*part, frame, samples))
+    def support() -> tuple[Array, Array]:
+        return jax.tree.map(spread, _moments(problem.take(blocks), parameters.take(blocks)))
 
-    everything = partial(_moments, problem, parameters, frame, samples)
-    return lax.cond(jnp.count_nonzero(parameters.gamma) <= capacity, support, everything)
+    everything = partial(_moments, problem, parameters)
+    return lax.cond(jnp.count_nonzero(parameters.gamma) <= len(blocks), support, everything)
 
 
 # A γ of zero has a derivative too.
@@ -158,7 +161,7 @@ def _variance(
 
 @checked
 def _cost(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
-    problem, parameters, units, status = scale(inputs, gamma)
+    problem, parameters, units, status = scale(inputs, gamma).shortened()
     value = cost_of(problem, parameters, whiten_model(problem, parameters))
     return units.user_cost(value, problem), status
 

@@ -13,7 +13,7 @@ from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
 from jaxsbl.solvers.driver import Solution, minimize
 from jaxsbl.solvers.newton import Newton
-from jaxsbl.solvers.selection import largest, support_capacity
+from jaxsbl.solvers.selection import largest
 
 # The chance that noise alone keeps any block, if the blocks are independent and snapshots many.
 _FALSE_ALARMS = 0.025
@@ -31,27 +31,26 @@ def leading_blocks(solution: Solution, capacity: int) -> Array:
     return largest(jnp.arctan(gamma * solution.s) + 2 * supported, capacity)
 
 
-def prune(problem: Problem, solution: Solution, tol: ArrayLike) -> Solution:
+def prune(problem: Problem, solution: Solution, tol: ArrayLike, capacity: int) -> Solution:
     """Drop the weakest insignificant blocks and refit, until every block left is significant."""
     # Under noise alone, twice a block's gain is the square of the positive part of a normal.
     threshold = NormalDist().inv_cdf(_FALSE_ALARMS / problem.blocks) ** 2 / 2
-    blocks = leading_blocks(solution, support_capacity(problem))
-    leaders = problem.take(blocks)
+    blocks = leading_blocks(solution, capacity)
+    leaders = problem.take(blocks).shortened()
 
     def thin(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
         parameters = carry[0].parameters
         kept = leaders.mask(parameters.gamma > 0)
         refit = minimize(Newton(tol), kept, parameters)
-        gains, coupled = gains_and_coupling(kept, refit.parameters)
+        frame = whiten_model(kept, refit.parameters).matrix
+        gains, coupled = gains_and_coupling(kept, refit.parameters, frame)
         dropped = weakest(gains, coupled, gains < threshold)
         gamma = jnp.where(dropped, 0, refit.parameters.gamma)
         return refit._replace(parameters=refit.parameters._replace(gamma=gamma)), dropped.any()
 
     gamma = solution.parameters.gamma
     start = solution.parameters._replace(gamma=gamma * in_support(gamma, solution.s, solution.q))
-    first = solution._replace(
-        parameters=start.take(blocks), s=solution.s[blocks], q=solution.q[blocks]
-    )
+    first = solution._replace(parameters=start).take(blocks)
     last, _ = lax.while_loop(lambda carry: carry[1], thin, (first, jnp.array(True)))
 
     def spread(values: Array) -> Array:
@@ -76,9 +75,10 @@ def prune(problem: Problem, solution: Solution, tol: ArrayLike) -> Solution:
     )
 
 
-def gains_and_coupling(problem: Problem, parameters: Parameters) -> tuple[Array, Array]:
+def gains_and_coupling(
+    problem: Problem, parameters: Parameters, frame: Array
+) -> tuple[Array, Array]:
     """The log-evidence lost by dropping each block (inf off the support), and who is coupled."""
-    frame = whiten_model(problem, parameters).matrix
     columns = problem.columns(frame, parameters.rho) * problem.per_atom(jnp.sqrt(parameters.gamma))
     rows = adjoint(columns).reshape(len(frame), problem.blocks, problem.size, problem.sensors)
     projections = matmul(adjoint(columns), matmul(frame, problem.data))

@@ -38,7 +38,8 @@ def tail_noise(problem: Problem, split: Subspaces) -> Array:
     """The variance of white noise with the power that lies outside the signal, in each bin."""
     residual = jnp.sum(abs2(matmul(split.projector, problem.data)), axis=(1, 2))
     # Fewer zero eigenvalues than too few snapshots would leave mean directions not measured.
-    sensors = jnp.where(split.rank < problem.snapshots, split.rank, problem.sensors)
+    sensors = problem.sensors + problem.unlisted
+    sensors = jnp.where(split.rank < problem.snapshots, split.rank, sensors)
     freedom = (sensors - split.sources) * jnp.maximum(1 - split.sources / problem.snapshots, 0.1)
     return residual / jnp.maximum(freedom, 0.1).astype(residual.dtype)
 
@@ -56,6 +57,6 @@ def _shortest_description(problem: Problem, values: Array, rank: Array) -> Array
     tail = jnp.maximum(rank[:, None] - order, 1)
     means = lax.cumsum(values * nonzero, axis=1, reverse=True) / tail
     spread = tail * jnp.log(means) - lax.cumsum(jnp.log(values), axis=1, reverse=True)
-    samples = max(problem.snapshots, problem.sensors)
+    samples = jnp.maximum(problem.snapshots, problem.sensors + problem.unlisted).reshape(-1, 1)
     penalty = order * (2 * rank[:, None] - order) * jnp.log(samples) / 2
     return jnp.argmin(jnp.where(nonzero, samples * spread + penalty, jnp.inf), axis=-1)

@@ -2,7 +2,7 @@
 
 from jaxsbl.linalg.batching import sequential_on_cpu, single_threaded_lapack
 from jaxsbl.linalg.compiling import COMPILER_OPTIONS, entry_point, is_traced
-from jaxsbl.linalg.lapack import cholesky_solve, eigh, principal_axes, solve_positive
+from jaxsbl.linalg.lapack import cholesky_solve, eigh, principal_axes, qr, solve_positive
 from jaxsbl.linalg.memory import largest_array, require_memory
 from jaxsbl.linalg.products import (
     abs2,
@@ -24,6 +24,7 @@ from jaxsbl.linalg.roots import (
     Whitener,
     cholesky_whitener,
     compress,
+    coordinates,
     correlation_spectrum,
     follow_root,
     follow_whitened,
@@ -44,6 +45,7 @@ __all__ = [
     "cholesky_whitener",
     "column_sums",
     "compress",
+    "coordinates",
     "correlation_spectrum",
     "diagonal",
     "eigh",
@@ -63,6 +65,7 @@ __all__ = [
     "matvec",
     "principal_axes",
     "pseudo_inverse",
+    "qr",
     "require_memory",
     "safe_divide",
     "safe_sqrt",

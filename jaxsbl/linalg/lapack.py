@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsbl.linalg.batching import sequential_on_cpu
-from jaxsbl.linalg.products import adjoint
 
 
 def _batched(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,6 +63,6 @@ def principal_axes(root: Array) -> tuple[Array, Array]:
 
 
 @_batched
-def lower_factor(wide: Array) -> Array:
-    """The square L of an LQ factorisation."""
-    return adjoint(jnp.linalg.qr(adjoint(wide), mode="r"))
+def qr(tall: Array) -> tuple[Array, Array]:
+    """Orthonormal columns Q and a square, upper triangular R, with Q R = ``tall``."""
+    return lax.linalg.qr(tall, full_matrices=False)

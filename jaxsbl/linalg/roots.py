@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg.lapack import cholesky_solve, eigh, lower_factor
+from jaxsbl.linalg.lapack import cholesky_solve, eigh, qr
 from jaxsbl.linalg.products import (
     adjoint,
     diagonal,
@@ -150,7 +150,29 @@ def compress(columns: Array) -> Array:
     """A matrix no wider than it is tall with the same A Aᴴ, whose condition is not squared."""
     if columns.shape[-1] <= columns.shape[-2]:
         return columns
-    return follow_root(lower_factor(columns), gram(columns))
+    return follow_root(adjoint(qr(adjoint(columns))[1]), gram(columns))
+
+
+@jax.custom_jvp
+def coordinates(tall: Array) -> Array:
+    """The columns in an orthonormal basis of their own span, which keeps Aᴴ A."""
+    return qr(tall)[1]
+
+
+@jax.custom_jvp
+def _basis(tall: Array) -> Array:
+    return qr(tall)[0]
+
+
+# To first order, a change outside the span leaves Aᴴ A alone, so only a second derivative inverts.
+coordinates.defjvps(lambda change, _, tall: matmul(adjoint(_basis(tall)), change))
+
+
+@_basis.defjvp
+def _basis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    basis, inside = _basis(*primals), coordinates(*primals)
+    outside = tangents[0] - matmul(basis, matmul(adjoint(basis), tangents[0]))
+    return basis, matmul(outside, matmul(adjoint(inside), invert_positive(gram(inside))))
 
 
 @jax.custom_jvp

@@ -95,7 +95,7 @@ def whiten_model(problem: Problem, parameters: Parameters, near: Array | None = 
 
     ``near``, the frame of a nearby point, saves work at high SNR.
     """
-    near = identity_like(problem.whitener) if near is None else near
+    near = problem.identity if near is None else near
     frame = _refine_frame(*lax.stop_gradient((problem, parameters, near)))
     fixed = Whitener(frame, -2 * jnp.log(diagonal(frame)).sum(axis=-1))
     return follow_whitened(fixed, covariance(problem, parameters, frame))

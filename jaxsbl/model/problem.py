@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg import abs2, column_sums, diagonal, epsilon, matmul
+from jaxsbl.linalg import abs2, column_sums, coordinates, epsilon, identity_like, matmul
 from jaxsbl.model.priors import correlation_root, mix_blocks
+from jaxsbl.model.whitening import whiten
 
 
 class Parameters(NamedTuple):
@@ -38,7 +39,7 @@ class Problem:
     dictionary: Array
     """The user's own, of shape (bins, sensors, atoms)."""
     whitener: Array
-    """Takes the dictionary to the frame of ``data``; of shape (bins, sensors, sensors)."""
+    """Takes the dictionary to the frame of ``data``: (bins, sensors, sensors), or its diagonal."""
     data: Array
     """A root of the whitened S, of shape (bins, sensors, at most sensors)."""
     size: int = field(metadata={"static": True})
@@ -46,8 +47,8 @@ class Problem:
     learn_rho: bool = field(default=False, metadata={"static": True})
     learn_noise: bool = field(default=False, metadata={"static": True})
     independence: float | Array = 1.0
-    diagonal_noise: bool = field(default=False, metadata={"static": True})
-    """Whether ``whitener`` is known to be diagonal, which spares its products."""
+    unlisted: float | Array = 0.0
+    """Measured directions that have no row, because neither an atom nor the data enters them."""
 
     @property
     def sensors(self) -> int:
@@ -67,9 +68,19 @@ class Problem:
         return self.independence * self.snapshots / (1 if self.is_complex else 2)
 
     @property
+    def identity(self) -> Array:
+        """The frame of the data itself."""
+        return identity_like(self.data)
+
+    @property
+    def measured(self) -> Array:
+        """Which rows were measured, of shape (bins, sensors)."""
+        return jnp.any(jnp.atleast_3d(self.whitener) != 0, axis=-1)
+
+    @property
     def rank(self) -> Array:
         """The number of measured directions in each bin."""
-        return jnp.sum(jnp.any(self.whitener != 0, axis=-1), axis=-1, dtype=self.data.real.dtype)
+        return jnp.sum(self.measured, axis=-1, dtype=self.data.real.dtype) + self.unlisted
 
     @property
     def power(self) -> Array:
@@ -81,19 +92,20 @@ class Problem:
         """The noise below which rounding in the data would spoil q/s."""
         return epsilon(self.data) * self.power
 
+    def resolved(self, noise: Array, otherwise: Array) -> Array:
+        """An estimate of the noise, kept in range. A bin without data takes ``otherwise``."""
+        return jnp.where(self.power > 0, jnp.maximum(noise, self.least_noise), otherwise)
+
     def transform(self, frame: Array) -> Array:
         """The map from the user's sensors to ``frame``."""
-        if self.diagonal_noise:
-            return frame * diagonal(self.whitener)[:, None]
+        if self.whitener.ndim == 2:
+            return frame * self.whitener[:, None]
         return matmul(frame, self.whitener)
 
     def columns(self, frame: Array | None, rho: Array | None) -> Array:
         """The whitened atoms, in ``frame`` if given, with a root of C folded in so that C = I."""
         atoms = self.dictionary.astype(self.data.dtype)
-        if frame is None and self.diagonal_noise:
-            columns = diagonal(self.whitener)[..., None] * atoms
-        else:
-            columns = matmul(self.whitener if frame is None else self.transform(frame), atoms)
+        columns = whiten(self.whitener if frame is None else self.transform(frame), atoms)
         return columns if rho is None else mix_blocks(columns, correlation_root(self.size, rho))
 
     def per_atom(self, values: Array) -> Array:
@@ -121,6 +133,22 @@ class Problem:
     def mask(self, keep: Array) -> "Problem":
         """The problem with zeros in place of the blocks that are not kept."""
         return replace(self, dictionary=jnp.where(self.per_atom(keep), self.dictionary, 0))
+
+    def shortened(self) -> "Problem":
+        """The same evidence on fewer rows, if the atoms and the data span far from all of them."""
+        atoms = self.dictionary.shape[2]
+        rows = atoms + self.data.shape[2]
+        if 4 * rows > 3 * self.sensors:
+            return self
+        both = coordinates(jnp.concatenate([self.columns(None, None), self.data], axis=-1))
+        whitener = jnp.broadcast_to(jnp.sign(self.rank)[:, None], both.shape[:2])
+        return replace(
+            self,
+            dictionary=both[..., :atoms],
+            whitener=whitener,
+            data=both[..., atoms:],
+            unlisted=self.rank - whitener.sum(axis=-1),
+        )
 
     def whitened(self, frame: Array) -> "Problem":
         """The problem in γ alone whose unit noise is the covariance that ``frame`` whitens."""

@@ -16,7 +16,6 @@ from jaxsbl.linalg import (
     epsilon,
     follow_root,
     identity_like,
-    matmul,
     shard_automatically,
 )
 from jaxsbl.model.inputs import Inputs
@@ -26,6 +25,7 @@ from jaxsbl.model.whitening import (
     is_covariance,
     is_hermitian,
     stored_precision,
+    whiten,
     whiten_covariance,
     whiten_variances,
 )
@@ -41,7 +41,7 @@ class Units(NamedTuple):
     source: Array
     noise: Array
     """The noise at level 1, in units of ``data`` squared, and in the user's form with bins."""
-    whitener: Whitener
+    log_det: Array
     """Of ``noise``."""
 
     def scale_gamma(self, gamma: Array) -> Array:
@@ -55,7 +55,7 @@ class Units(NamedTuple):
         return level * self.noise * self.data * self.data
 
     def user_cost(self, cost: Array, problem: Problem) -> Array:
-        return cost + jnp.sum(self.whitener.log_det + 2 * problem.rank * jnp.log(self.data))
+        return cost + jnp.sum(self.log_det + 2 * problem.rank * jnp.log(self.data))
 
 
 class Scaled(NamedTuple):
@@ -71,6 +71,10 @@ class Scaled(NamedTuple):
         return self._replace(
             status=first_fault((self.status != 0, self.status), (happened, status))
         )
+
+    def shortened(self) -> "Scaled":
+        """See `Problem.shortened`. It suits whatever has no axis of sensors in its result."""
+        return self._replace(problem=self.problem.shortened())
 
 
 def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
@@ -98,17 +102,15 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
 
     root, data_status = _data_root(inputs, data_unit)
     level, noise, whitener, noise_valid = _split_noise(inputs, data_unit, root)
-    units = Units(data_unit, data_unit / atom_unit, noise, whitener)
-    frame = whitener.matrix.astype(root.dtype)
+    units = Units(data_unit, data_unit / atom_unit, noise, whitener.log_det)
     problem = Problem(
         dictionary=inputs.add_bins(inputs.dictionary),
-        whitener=frame / atom_unit,
-        data=matmul(frame, root),
+        whitener=whitener.matrix / atom_unit,
+        data=whiten(whitener.matrix, root),
         size=inputs.size,
         snapshots=inputs.snapshots,
         learn_rho=inputs.learn_rho,
         independence=inputs.independence,
-        diagonal_noise=noise.ndim < 3,
     )
     status = first_fault(
         (~_is_finite(inputs.dictionary), Status.BAD_DICTIONARY),

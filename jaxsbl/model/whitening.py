@@ -23,11 +23,17 @@ from jaxsbl.linalg import (
 _FORGIVEN = 1e-4
 
 
+def whiten(whitener: Array, columns: Array) -> Array:
+    """Apply a whitener of shape (bins, sensors, sensors), or one given by its diagonal."""
+    if whitener.ndim == 2:
+        return whitener[..., None] * columns
+    return matmul(whitener.astype(columns.dtype), columns)
+
+
 def whiten_variances(variances: Array) -> Whitener:
-    """Whiten independent sensors. One with a variance of 0 counts as not measured."""
-    gains = safe_divide(1, safe_sqrt(variances))
+    """The diagonal that whitens independent sensors. One of variance 0 counts as not measured."""
     log_det = jnp.sum(jnp.log(jnp.where(variances > 0, variances, 1)), axis=-1)
-    return Whitener(gains[..., None] * jnp.eye(gains.shape[-1], dtype=gains.dtype), log_det)
+    return Whitener(safe_divide(1, safe_sqrt(variances)), log_det)
 
 
 def whiten_covariance(covariance: Array, spectrum: Spectrum) -> Whitener:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import entry_point, identity_like, safe_divide
+from jaxsbl.linalg import entry_point, safe_divide
 from jaxsbl.model.evidence import Evidence, evaluate, scan
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.priors import Blocks
@@ -81,7 +81,7 @@ class Solver(ABC):
         """The first γ. The one in ``parameters`` is the user's if ``given``, and otherwise 0."""
         if given:
             return parameters.gamma
-        strengths, _ = scan(problem, identity_like(problem.whitener), parameters.rho)
+        strengths, _ = scan(problem, problem.identity, parameters.rho)
         return uniform_gamma(problem, parameters, strengths)
 
     def admit(self, scaled: Scaled) -> Scaled:
@@ -115,7 +115,7 @@ class Solver(ABC):
 
 @entry_point
 def _init(solver: Solver, inputs: Inputs, gamma: Array | None) -> State:
-    scaled = solver.admit(scale(inputs, gamma))
+    scaled = solver.admit(scale(inputs, gamma).shortened())
     if gamma is None:
         gamma = scaled.units.user_gamma(solver.start(scaled.problem, scaled.parameters, False))
     return State(blank_if_invalid(gamma, scaled.status), scaled)

@@ -72,13 +72,15 @@ def descend(
         return wanted & (search.failures < _MAX_FAILURES)
 
     def attempt(search: _Search) -> _Search:
-        step = _newton_step(search.point, problem.size, search.damping)
+        step, solved = _newton_step(search.point, problem.size, search.damping)
         trial, change = _move(problem, search.point, step)
         lower = change < 0
+        # A model whose minimum was not found can give endless tiny gains. Damping makes it easier.
+        useful = lower & (solved | (trial.optimality < 0.9 * search.point.optimality))
         return _Search(
             point=select(lower, trial, search.point),
             damping=jnp.where(
-                lower,
+                useful,
                 jnp.maximum(search.damping / _DAMPING_FACTOR, 10 * epsilon(gamma)),
                 jnp.maximum(search.damping * _DAMPING_FACTOR, _DAMPING_AFTER_FAILURE),
             ),
@@ -112,8 +114,8 @@ def _move(problem: Problem, point: _Point, step: Array) -> tuple[_Point, Array]:
     return moved, jnp.sum(jnp.log1p(pivots)) - jnp.sum(step * cross_q)
 
 
-def _newton_step(point: _Point, size: int, damping: Array) -> Array:
-    """The step that minimises a quadratic model of the cost and keeps γ ≥ 0."""
+def _newton_step(point: _Point, size: int, damping: Array) -> tuple[Array, Array]:
+    """The step that minimises the cost's quadratic model over γ ≥ 0, and whether it was found."""
     # Scaling B as if q = s changes nothing at a stationary point. Away from one it makes the step
     # of a lone atom exact, where plain Newton would only grow a small γ by half.
     fisher, average = curvature(point.columns, point.projections, size)
@@ -128,15 +130,17 @@ def _newton_step(point: _Point, size: int, damping: Array) -> Array:
         for matrix in (exact, average)
     )
     lower = -point.gamma * norms
-    step = _bounded_minimum(exact, average, (point.s - point.q) * scale, lower)
-    return jnp.where(step <= lower, -point.gamma, jnp.maximum(step * scale, -point.gamma))
+    step, solved = _bounded_minimum(exact, average, (point.s - point.q) * scale, lower)
+    return jnp.where(step <= lower, -point.gamma, jnp.maximum(step * scale, -point.gamma)), solved
 
 
-def _bounded_minimum(hessian: Array, fallback: Array, gradient: Array, lower: Array) -> Array:
+def _bounded_minimum(
+    hessian: Array, fallback: Array, gradient: Array, lower: Array
+) -> tuple[Array, Array]:
     """Minimise gᵀd + dᵀHd/2 over d ≥ ``lower``, by guessing which bounds hold and correcting.
 
     ``fallback`` replaces a Hessian that proves indefinite. The guesses can cycle, so this returns
-    the best that it meets.
+    the best that it meets, and whether they settled.
     """
 
     def pivot(carry: tuple) -> tuple:
@@ -157,4 +161,5 @@ def _bounded_minimum(hessian: Array, fallback: Array, gradient: Array, lower: Ar
 
     free = (lower < 0) | (gradient < 0)
     carry = jnp.zeros_like(lower), jnp.zeros((), lower.dtype), free, False, False, 0
-    return lax.while_loop(lambda carry: ~carry[4] & (carry[5] < _MAX_PIVOTS), pivot, carry)[0]
+    carry = lax.while_loop(lambda carry: ~carry[4] & (carry[5] < _MAX_PIVOTS), pivot, carry)
+    return carry[0], carry[4]

@@ -1,12 +1,14 @@
 """The loop that runs any solver until it converges."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxsbl.linalg import identity_like
+from jaxsbl.linalg import abs2, diagonal, epsilon, safe_divide
 from jaxsbl.model.evidence import evaluate, optimality, whiten_model
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
@@ -14,6 +16,7 @@ from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.shared import step_shared
 
 _RUNNING = -1
+_CANCELLING = 16
 
 
 class Solution(NamedTuple):
@@ -26,6 +29,15 @@ class Solution(NamedTuple):
     q: Array
     steps: Array
     status: Array
+
+    @property
+    def ended(self) -> Array:
+        return self.status != _RUNNING
+
+    def take(self, blocks: Array) -> "Solution":
+        """The solution of `Problem.take`, if the blocks include the support."""
+        parameters = self.parameters.take(blocks)
+        return self._replace(parameters=parameters, s=self.s[blocks], q=self.q[blocks])
 
 
 def unsolved(start: Parameters) -> Solution:
@@ -43,27 +55,50 @@ def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
         whitener = whiten_model(problem, parameters, frame)
         exhausted = solution.steps >= solver.max_steps
         shared_gap = jnp.zeros_like(solution.optimality)
-        if problem.learn_noise or problem.learn_rho:
+        if problem.learn_rho:
             tol = jnp.where(exhausted | solver.updates_rho, jnp.inf, solver.tol)
             parameters, whitener, shared_gap = step_shared(problem, parameters, whitener, tol)
 
         evidence = evaluate(problem, parameters, whitener)
         gap = jnp.maximum(optimality(parameters.gamma, evidence.s, evidence.q), shared_gap)
-        moved = lax.cond(
-            (gap > solver.tol) & ~exhausted,
-            lambda: solver.update(problem, parameters, evidence),
-            lambda: parameters,
-        )
-        stalled = jnp.all(ravel_pytree(moved)[0] == ravel_pytree(solution.parameters)[0])
-        status = first_fault(
-            (gap <= solver.tol, Status.CONVERGED),
-            (exhausted, Status.MAX_STEPS),
-            (stalled | jnp.isnan(gap), Status.STALLED),
-            (True, _RUNNING),
-        )
-        steps = solution.steps + (status == _RUNNING)
-        solution = Solution(moved, evidence.cost, gap, evidence.s, evidence.q, steps, status)
-        return solution, evidence.frame
+        here = Solution(parameters, evidence.cost, gap, evidence.s, evidence.q, *solution[-2:])
+        update = partial(solver.update, problem, parameters, evidence)
+        # The frame is triangular, so its diagonal gives the pivots of Σ.
+        pivots, powers = diagonal(evidence.frame) ** -2, abs2(problem.data).sum(axis=-1)
+        excess = safe_divide(pivots.max(axis=-1), powers.max(axis=-1))
+        rounding = cancellation(problem, excess, parameters.noise)
+        return step_unless_done(solver, solution, here, rounding, update), evidence.frame
 
-    first = unsolved(start), identity_like(problem.whitener)
-    return lax.while_loop(lambda carry: carry[0].status == _RUNNING, advance, first)[0]
+    first = unsolved(start), problem.identity
+    return lax.while_loop(lambda carry: ~carry[0].ended, advance, first)[0]
+
+
+def cancellation(problem: Problem, excess: Array, noise: Array) -> Array:
+    """The error in q/s where large γ cancel, so that tr Σ is ``excess`` times the data's power.
+
+    Without that, `Problem.least_noise` already keeps the error small.
+    """
+    error = epsilon(noise) * jnp.sqrt(excess * problem.power / noise)
+    return jnp.max(jnp.where(excess > _CANCELLING, error, 0))
+
+
+def step_unless_done(
+    solver: Solver,
+    before: Solution,
+    here: Solution,
+    rounding: Array,
+    update: Callable[[], Parameters],
+) -> Solution:
+    """Give a point that was just evaluated its status, and move it if that is still running."""
+    gap, exhausted = here.optimality, here.steps >= solver.max_steps
+    moved = lax.cond((gap > solver.tol) & ~exhausted, update, lambda: here.parameters)
+    stalled = jnp.all(ravel_pytree(moved)[0] == ravel_pytree(before.parameters)[0])
+    wandering = (gap >= before.optimality) & (gap < 4 * rounding)
+    status = first_fault(
+        ((2 * rounding > solver.tol) & ((gap <= solver.tol) | wandering), Status.STALLED),
+        (gap <= solver.tol, Status.CONVERGED),
+        (exhausted, Status.MAX_STEPS),
+        (stalled | jnp.isnan(gap), Status.STALLED),
+        (True, _RUNNING),
+    )
+    return here._replace(parameters=moved, steps=here.steps + (status == _RUNNING), status=status)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, adjoint, identity_like, matmul, safe_divide
+from jaxsbl.linalg import abs2, adjoint, matmul, safe_divide
 from jaxsbl.model.evidence import (
     Evidence,
     in_support,
@@ -31,7 +31,7 @@ _DENSE_STEPS, _POOL_DENSE_STEPS = 8, 4
 # MacKay's rule alone gives up on weak sources too soon. So the start adds this share of the uniform
 # γ back after each step, and less each time.
 _FIRST_FLOOR, _FLOOR_DECAY = 0.5, 0.6
-_STEPS_PER_WORKING_SET = 4
+STEPS_PER_WORKING_SET = 4
 _STEPS_PER_POOL = 20
 
 
@@ -53,7 +53,7 @@ class Newton(Solver):
             # From γ = 0, the first step makes a dense start within its pool.
             fresh = jnp.zeros_like(gamma)
         else:
-            fresh = _dense_start(problem, parameters, _DENSE_STEPS)
+            fresh = dense_start(problem, parameters)
         # A dense γ would leave through the working set a few blocks at a time.
         sparse = jnp.count_nonzero(gamma) <= max(
             support_capacity(problem) // 2, working_size(problem)
@@ -71,14 +71,13 @@ class Newton(Solver):
                 if everything
                 else choose_working_set(problem, parameters, evidence)
             )
-            # Polishing what the next scan or shared step will change is wasted.
             gap = optimality(parameters.gamma, evidence.s, evidence.q)
-            final = everything and not (problem.learn_rho or problem.learn_noise)
-            tol = jnp.maximum(self.tol / 2, 0 if final else jnp.minimum(gap, 1) / 10)
+            final = everything and not problem.learn_rho
+            tol = self.tol / 2 if final else inner_tolerance(self, gap)
             columns = problem.take(blocks).columns(evidence.frame, parameters.rho)
             data = matmul(evidence.frame, problem.data)
             gamma = descend(
-                problem, columns, data, parameters.gamma[blocks], tol, _STEPS_PER_WORKING_SET
+                problem, columns, data, parameters.gamma[blocks], tol, STEPS_PER_WORKING_SET
             )
         return parameters._replace(gamma=parameters.gamma.at[blocks].set(gamma))
 
@@ -90,16 +89,23 @@ class Newton(Solver):
         gamma = lax.cond(
             jnp.any(parameters.gamma > 0),
             lambda: start.gamma,
-            lambda: _dense_start(inside, start, _POOL_DENSE_STEPS),
+            lambda: dense_start(inside, start, steps=_POOL_DENSE_STEPS),
         )
         solver = Newton(self.tol / 2, _STEPS_PER_POOL)
         return minimize(solver, inside, start._replace(gamma=gamma)).parameters.gamma
 
 
-def _dense_start(problem: Problem, parameters: Parameters, steps: int) -> Array:
+def inner_tolerance(solver: Newton, gap: Array) -> Array:
+    """For a working set. Polishing what the next scan or shared step will change is wasted."""
+    return jnp.maximum(solver.tol / 2, jnp.minimum(gap, 1) / 10)
+
+
+def dense_start(
+    problem: Problem, parameters: Parameters, most: int | None = None, steps: int = _DENSE_STEPS
+) -> Array:
     """The leading blocks after a few rough steps of MacKay's rule, from γ plus a uniform floor."""
     columns = problem.columns(None, parameters.rho)
-    noise = parameters.noise[:, None, None] * identity_like(problem.whitener)
+    noise = parameters.noise[:, None, None] * problem.identity
     rows = adjoint(columns)
     uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
 
@@ -113,7 +119,7 @@ def _dense_start(problem: Problem, parameters: Parameters, steps: int) -> Array:
     first = parameters.gamma, uniform * _FIRST_FLOOR / _FLOOR_DECAY, jnp.zeros_like(uniform)
     gamma, _, share = lax.fori_loop(0, steps, step, first)
     gamma, size = jnp.where(share > 0, gamma, 0), working_size(problem)
-    if size == problem.blocks:
+    if most is None and size == problem.blocks:
         return gamma
-    leaders = largest(share, 3 * size // 4)
+    leaders = largest(share, most or 3 * size // 4)
     return jnp.zeros_like(gamma).at[leaders].set(gamma[leaders])

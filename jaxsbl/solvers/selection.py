@@ -10,10 +10,15 @@ from jaxsbl.model.problem import Parameters, Problem
 # Of two candidates more coherent than this, only the better enters.
 _TWINS = 0.8
 
+_RIDGE_ATOMS, _RIDGE_SNAPSHOTS = (16, 48, 144, 432), 16
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 
 def working_size(problem: Problem) -> int:
     """Blocks in a working set: enough for a usual support, in a step that costs about as Σ does."""
     sensors = problem.sensors
+    if problem.blocks * problem.size <= sensors:
+        return problem.blocks
     atoms = max(min(max(2 * sensors, 24), 192), sensors)
     # A block of several atoms fills the sensors' space sooner.
     blocks = atoms if problem.size == 1 else max(8, 2 * atoms // problem.size // 3, atoms // 16)
@@ -30,6 +35,14 @@ def support_capacity(problem: Problem) -> int:
     """Blocks that pruning and derivatives can hold at once."""
     freedom = len(problem.data) * problem.sensors**2
     return min(problem.blocks, max(freedom, 16), 6 * working_size(problem))
+
+
+def ridge_sizes(problem: Problem) -> list[int]:
+    """Blocks in each of `ridge`'s working sets: none, for shapes whose support is seldom small."""
+    bins, sensors, atoms = problem.dictionary.shape
+    few = bins == 1 and atoms < 2 * sensors and problem.snapshots <= _RIDGE_SNAPSHOTS
+    sizes = [count // problem.size for count in _RIDGE_ATOMS if 3 * count <= sensors]
+    return [size for size in sizes if few and not problem.learn_rho and 8 <= size < problem.blocks]
 
 
 def largest(values: Array, count: int) -> Array:
@@ -68,3 +81,15 @@ def choose_working_set(problem: Problem, parameters: Parameters, evidence: Evide
     urgency = jnp.where(active, jnp.abs(excess), excess)
     # The root keeps the smallest excesses apart in the sum.
     return largest(4 * tier + jnp.arctan(jnp.cbrt(urgency)), size)
+
+
+def choose_neighbours(size: int, gamma: Array, ratio: Array, nearest: Array, turn: Array) -> Array:
+    """The support, the worst violator ``nearest`` each of its blocks, and a scatter of others.
+
+    In a smooth dictionary, the worst violators overall are all neighbours of one block.
+    """
+    excess = jnp.where(gamma > 0, 0, ratio - 1)
+    worst = jnp.zeros(size, excess.dtype).at[nearest].max(excess)
+    scatter = (jnp.arange(len(gamma)) + 7 * turn) * _GOLDEN_RATIO % 1
+    urgency = jnp.where((excess > 0) & (excess == worst[nearest]), 1 + excess, scatter)
+    return largest(jnp.where(gamma > 0, jnp.inf, urgency), size)

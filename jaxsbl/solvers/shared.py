@@ -1,10 +1,9 @@
-"""A Newton step in what all blocks share: the noise, ρ, and a common factor on γ.
+"""A Newton step in what all blocks share: ρ, and a common factor on γ.
 
-The factor is there because γ must follow the other two. With it, alternating this step with one
-in γ converges about as fast as stepping in everything at once.
+The factor is there because γ must follow ρ. With it, alternating this step with one in γ converges
+about as fast as stepping in everything at once.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -26,22 +25,15 @@ from jaxsbl.linalg import (
 from jaxsbl.model.evidence import covariance_of_support, sum_over_support
 from jaxsbl.model.priors import correlation_derivatives, mix_blocks
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.model.scaling import ZERO_NOISE
 
 LARGEST_RHO = 0.9999
 _MAX_HALVINGS = 8
 _NEAR = 0.3
 
 
-def shared_bounds(problem: Problem, parameters: Parameters) -> tuple[Array, Array]:
-    """The least and greatest factors on γ, on 1 − ρ and on each bin's noise; 1 for a fixed one."""
-    one = jnp.ones_like(parameters.noise)
-    lower, upper = [0 * one[:1], one[:1], one], [jnp.inf * one[:1], one[:1], one]
-    if problem.learn_rho and parameters.rho is not None:
-        lower[1], upper[1] = (one[:1] * end / (1 - parameters.rho) for end in (1 - LARGEST_RHO, 1))
-    if problem.learn_noise:
-        lower[2], upper[2] = ZERO_NOISE * problem.least_noise / parameters.noise, jnp.inf * one
-    return jnp.concatenate(lower), jnp.concatenate(upper)
+def rho_bounds(rho: Array) -> tuple[Array, Array]:
+    """The least and greatest factors on 1 − ρ."""
+    return (1 - LARGEST_RHO) / (1 - rho), 1 / (1 - rho)
 
 
 def is_free(gradient: Array, lower: Array, upper: Array) -> Array:
@@ -53,12 +45,14 @@ def step_shared(
     problem: Problem, parameters: Parameters, whitener: Whitener, tol: ArrayLike
 ) -> tuple[Parameters, Whitener, Array]:
     """Step if the distance from stationarity exceeds ``tol``. Returns that distance too."""
+    gamma, noise, rho = parameters
+    assert rho is not None
     data = matmul(whitener.matrix, problem.data)
-    gradient, fisher, hessian = _derivatives(problem, parameters, whitener.matrix, data)
-    lower, upper = shared_bounds(problem, parameters)
+    gradient, fisher, hessian = _derivatives(problem, gamma, noise, rho, whitener.matrix, data)
+    lower, upper = jnp.array([(0, jnp.inf), rho_bounds(rho)], rho.dtype).T
     free = is_free(gradient, lower, upper) & (diagonal(fisher) > 0)
     gradient = jnp.where(free, gradient, 0)
-    gap = jnp.max(jnp.abs(gradient[1:]) / jnp.maximum(1, diagonal(fisher)[1:]))
+    gap = jnp.abs(gradient[1]) / jnp.maximum(1, fisher[1, 1])
 
     matrices = jnp.where(free & free[:, None], jnp.stack([hessian, fisher]), identity_like(fisher))
     matrices += 1e-4 * diagonal(fisher) * identity_like(fisher)
@@ -69,13 +63,13 @@ def step_shared(
     step /= jnp.max(jnp.abs(step) / room, where=is_free(-step, lower, upper), initial=1)
 
     def halve(carry: tuple) -> tuple:
-        factors = jnp.clip(1 + step * 0.5 ** carry[2], lower, upper)
-        trial = _rescale(problem, parameters, jnp.where(free, factors, 1))
+        factors = jnp.where(free, jnp.clip(1 + step * 0.5 ** carry[2], lower, upper), 1)
+        moved_rho = jnp.clip(rho + (1 - rho) * (1 - factors[1]), 0, LARGEST_RHO)
+        trial = Parameters(gamma * factors[0], noise, moved_rho)
         change = cholesky_whitener(covariance_of_support(problem, trial, whitener.matrix))
         misfit = jnp.sum(abs2(matmul(change.matrix, data)) - abs2(data))
-        rounding = 4 * epsilon(data) * (jnp.sum(abs2(data)) + jnp.sum(problem.rank))
-        unmeasured = (problem.sensors - problem.rank) * jnp.log(trial.noise / parameters.noise)
-        lower_cost = jnp.sum(change.log_det - unmeasured) + misfit < rounding
+        rounding = 4 * epsilon(data) * (jnp.sum(abs2(data)) + jnp.sum(problem.measured))
+        lower_cost = jnp.sum(change.log_det) + misfit < rounding
         moved = Whitener(matmul(change.matrix, whitener.matrix), whitener.log_det + change.log_det)
         best = select(lower_cost, (trial, moved), carry[0])
         return best, ~lower_cost, carry[2] + 1
@@ -85,48 +79,27 @@ def step_shared(
     return *best, gap
 
 
-def _rescale(problem: Problem, parameters: Parameters, factors: Array) -> Parameters:
-    gamma, noise, rho = parameters
-    if problem.learn_rho and rho is not None:
-        rho = jnp.clip(rho + (1 - rho) * (1 - factors[1]), 0, LARGEST_RHO)
-    return Parameters(gamma * factors[0], noise * factors[2:], rho)
-
-
 def _derivatives(
-    problem: Problem, parameters: Parameters, frame: Array, data: Array
+    problem: Problem, gamma: Array, noise: Array, rho: Array, frame: Array, data: Array
 ) -> tuple[Array, Array, Array]:
-    """The gradient, Fisher information and Hessian in the factors."""
-    noise = parameters.noise[:, None, None] * gram(frame)
-    signal = identity_like(noise) - noise
-    noise *= jnp.any(problem.whitener != 0, axis=-1, keepdims=True)
-    signal *= jnp.any(parameters.gamma > 0)
-    slope, bend = _rho_terms(problem, parameters, frame)
+    """The gradient, Fisher information and Hessian in the factors on γ and on 1 − ρ."""
+    signal = (identity_like(frame) - noise[:, None, None] * gram(frame)) * jnp.any(gamma > 0)
+    slope, bend = _rho_terms(problem, gamma, rho, frame)
 
-    # In each bin Σ moves in three directions. ``tie`` says which factor drives each.
-    bins = len(data)
-    directions = jnp.stack([signal, slope, noise], axis=1)
-    driven = jnp.stack([jnp.zeros(bins, int), jnp.ones(bins, int), 2 + jnp.arange(bins)], axis=1)
-    tie = jax.nn.one_hot(driven, bins + 2, dtype=parameters.noise.dtype)
+    def pairs(matrices: list[Array]) -> Array:
+        return jnp.array([[inner(a, b).sum() for a in matrices] for b in matrices])
 
-    def pairs(matrices: Array) -> Array:
-        # On a CPU, these nine sums are faster than `gram` of three long rows.
-        each = jnp.unstack(matrices.reshape(bins, 3, -1), axis=1)
-        local = jnp.array([[inner(a, b).sum(axis=-1) for a in each] for b in each]).T
-        return matmul(tie.reshape(-1, bins + 2).T, matmul(local, tie).reshape(-1, bins + 2))
+    def cost_change(direction: Array) -> Array:
+        return diagonal(direction).sum() - inner(matmul(direction, data), data).sum()
 
-    pushed = matmul(directions, data[:, None])
-    gradient = diagonal(directions).sum(-1) - inner(pushed, data[:, None]).sum((-2, -1))
-    fisher = pairs(directions)
-    bending = diagonal(bend).sum() - inner(matmul(bend, data), data).sum()
-    hessian = (2 * pairs(pushed) - fisher).at[1, 1].add(bending)
-    return jnp.sum(gradient[..., None] * tie, axis=(0, 1)), fisher, hessian
+    fisher = pairs([signal, slope])
+    hessian = 2 * pairs([matmul(signal, data), matmul(slope, data)]) - fisher
+    gradient = jnp.stack([cost_change(signal), cost_change(slope)])
+    return gradient, fisher, hessian.at[1, 1].add(cost_change(bend))
 
 
-def _rho_terms(problem: Problem, parameters: Parameters, frame: Array) -> Array:
+def _rho_terms(problem: Problem, gamma: Array, rho: Array, frame: Array) -> Array:
     """The first and second derivatives of the whitened Σ in the factor on 1 − ρ."""
-    zeros, rho = jnp.zeros((2, *frame.shape), frame.dtype), parameters.rho
-    if not problem.learn_rho or rho is None:
-        return zeros
     first, second = correlation_derivatives(problem.size, rho)
 
     def term(part: Problem, gamma: Array) -> Array:
@@ -134,4 +107,4 @@ def _rho_terms(problem: Problem, parameters: Parameters, frame: Array) -> Array:
         mixed = [mix_blocks(columns, c) for c in ((rho - 1) * first, (rho - 1) ** 2 * second)]
         return jnp.stack([matmul(m * part.per_atom(gamma), adjoint(columns)) for m in mixed])
 
-    return sum_over_support(problem, parameters.gamma, term, zeros)
+    return sum_over_support(problem, gamma, term, jnp.zeros((2, *frame.shape), frame.dtype))

@@ -1,0 +1,138 @@
+"""Finding the significant blocks and the noise together, by dropping the weakest of a dense start.
+
+Only the noise is kept, so MacKay's rule is accurate enough, and it compiles far faster than Newton.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import gammaln
+from jax.typing import ArrayLike
+
+from jaxsbl.estimation.pruning import gains_and_coupling, weakest
+from jaxsbl.linalg import abs2, adjoint, matmul, safe_divide, select, sequential_on_cpu
+from jaxsbl.model.evidence import cost_of, evaluate, optimality, traces, whiten_model
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.solvers.driver import Solution, unsolved
+from jaxsbl.solvers.newton import dense_start
+from jaxsbl.solvers.selection import choose_pool, largest, pool_size, working_size
+
+# The search starts this far below the data's power, and falls by this factor until it is below
+# its own estimate.
+_FIRST_NOISE, _DESCENT = 0.1, 30
+_MAX_PASSES, _DENSE_STEPS, _POLISHING_STEPS = 6, 16, 200
+# On a fine grid each source takes several atoms, so even a few sensors need this many.
+_LEAST_ATOMS = 48
+# This share of the support may be dropped at an optimality this small, or after so many steps.
+_DROPPED, _SETTLED, _STEPS_PER_DROP = 0.2, 0.1, 3
+# What a block must earn for its γ, in log-evidence, beyond the cost of naming it.
+_PRICE = 1.0
+
+
+class _Model(NamedTuple):
+    """A few blocks, their solution, and its log-evidence less a penalty for their number."""
+
+    blocks: Array
+    solution: Solution
+    score: Array
+
+
+@sequential_on_cpu
+def significant_model(
+    problem: Problem, parameters: Parameters, tol: ArrayLike, skip: Array
+) -> tuple[Array, Solution]:
+    """The best-scoring support, and the maximum of its evidence in γ and the noise together."""
+    empty = parameters._replace(gamma=jnp.zeros_like(parameters.gamma))
+    size = working_size(problem)
+    if size < problem.blocks:
+        size = min(problem.blocks, max(3 * size // 4, _LEAST_ATOMS // problem.size))
+    blocks = jnp.arange(size, dtype=jnp.int32)
+    nothing = _Model(blocks, unsolved(empty.take(blocks)), jnp.array(-jnp.inf, empty.noise.dtype))
+
+    # A fit at too high a noise misses sources, and at too low a noise it displaces them.
+    def search(carry: tuple) -> tuple:
+        best, noise, passes, polishing, _ = carry
+        fresh = empty._replace(noise=problem.resolved(noise, empty.noise))
+        blocks, start = lax.cond(
+            polishing,
+            lambda: (best.blocks, best.solution.parameters),
+            lambda: _candidates(problem, fresh, best),
+        )
+        model = _eliminate(problem, nothing._replace(blocks=blocks), start, polishing, tol)
+        again = (model.score > best.score + 1) & (passes < _MAX_PASSES)
+        best = select(polishing | (model.score > best.score), model, best)
+        below = best.solution.parameters.noise / 2
+        noise = jnp.where(below < noise, below, noise / _DESCENT)
+        return best, noise, passes + 1, ~again, polishing
+
+    carry = nothing, _FIRST_NOISE * parameters.noise, 1, False, skip
+    best = lax.while_loop(lambda carry: ~carry[-1], search, carry)[0]
+    return best.blocks, best.solution
+
+
+def _candidates(problem: Problem, empty: Parameters, best: _Model) -> tuple[Array, Parameters]:
+    """The leaders of a dense start. In a large dictionary, ``best`` guides the choice of a pool."""
+    pool, count = jnp.arange(problem.blocks, dtype=jnp.int32), len(best.blocks)
+    if pool_size(problem) < problem.blocks:
+        known = empty.gamma.at[best.blocks].set(best.solution.parameters.gamma)
+        pool = choose_pool(problem, known, evaluate(problem, empty._replace(gamma=known)))
+        problem, empty = problem.take(pool), empty.take(pool)
+    gamma = dense_start(problem, empty, count, _DENSE_STEPS)
+    leaders = largest(gamma > 0, count)
+    return pool[leaders], empty._replace(gamma=gamma[leaders])
+
+
+def _eliminate(
+    problem: Problem, best: _Model, start: Parameters, polishing: Array, tol: ArrayLike
+) -> _Model:
+    """Drop the weakest of ``best.blocks`` while fewer could win, or only converge if polishing."""
+    leaders = problem.take(best.blocks)
+
+    def score(cost: Array, count: Array) -> Array:
+        # Naming a support costs log C(blocks, count), here without its constant.
+        penalty = _PRICE * count - gammaln(count + 1) - gammaln(problem.blocks - count + 1)
+        return -problem.nats * cost - penalty
+
+    def advance(carry: tuple) -> tuple:
+        best, parameters, frame, steps, _ = carry
+        solution, moved, frame = _mackay_step(leaders, parameters, frame)
+        count = jnp.count_nonzero(parameters.gamma).astype(solution.cost.dtype)
+        model = _Model(best.blocks, solution, score(solution.cost, count))
+        best = select(polishing | (model.score > best.score), model, best)
+
+        def drop() -> tuple:
+            gains, coupled = gains_and_coupling(leaders, parameters, frame)
+            cut = jnp.maximum(jnp.sort(gains)[(_DROPPED * count).astype(int)], 0)
+            dropped = weakest(gains, coupled, (gains <= cut) & (gains < jnp.inf))
+            # Fewer blocks fit no better, and at most are named for free.
+            hopeful = dropped.any() & (score(solution.cost, 0 * count) > best.score)
+            return moved._replace(gamma=jnp.where(dropped, 0, moved.gamma)), 1, ~hopeful
+
+        polished = polishing & ((solution.optimality <= tol) | (steps >= _POLISHING_STEPS))
+        ready = ~polishing & ((solution.optimality < _SETTLED) | (steps >= _STEPS_PER_DROP))
+        parameters, steps, done = lax.cond(ready, drop, lambda: (moved, steps + 1, polished))
+        return best, parameters, frame, steps, done
+
+    carry = best, start, problem.identity, 1, False
+    return lax.while_loop(lambda carry: ~carry[-1], advance, carry)[0]
+
+
+def _mackay_step(
+    problem: Problem, parameters: Parameters, near: Array
+) -> tuple[Solution, Parameters, Array]:
+    """The evidence on the support, the next γ and noise, and the frame of Σ."""
+    gamma, noise, rho = parameters
+    whitener = whiten_model(problem, parameters, near)
+    frame = whitener.matrix
+    s, q = traces(problem, frame, rho)
+
+    # The noise is one more block, whose atoms are the measured directions.
+    noise_s = jnp.sum(abs2(frame) * problem.measured[:, None], (1, 2)) + problem.unlisted / noise
+    noise_q = jnp.sum(abs2(matmul(adjoint(matmul(frame, problem.data)), frame)), (1, 2))
+    next_noise = problem.resolved(noise * safe_divide(noise_q, noise_s), noise)
+
+    gap = jnp.maximum(optimality(gamma, s, q * (gamma > 0)), jnp.abs(next_noise / noise - 1).max())
+    cost = cost_of(problem, parameters, whitener)
+    solution = unsolved(parameters)._replace(cost=cost, optimality=gap, s=s, q=q)
+    return solution, Parameters(gamma * safe_divide(q, s), next_noise, rho), frame

@@ -1,0 +1,100 @@
+"""Newton's method for a support far smaller than the sensors, as in kernel regression.
+
+With the ridge system [Φ √(γ/noise); I] = Q R on the support, a vector is whitened by padding it
+with zeros and removing its part along Q. So a step costs support × sensors × atoms, and no matrix
+is sensors × sensors. Shapes are static, so each step takes the least of a few sizes that will do.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsbl.linalg import abs2, adjoint, coordinates, diagonal, matmul, qr, safe_divide
+from jaxsbl.model.evidence import optimality, whitened_traces
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.solvers.descent import descend
+from jaxsbl.solvers.driver import Solution, cancellation, step_unless_done, unsolved
+from jaxsbl.solvers.newton import STEPS_PER_WORKING_SET, Newton, dense_start, inner_tolerance
+from jaxsbl.solvers.selection import choose_neighbours, largest, ridge_sizes
+
+# The start samples up to this many atoms, or this share of the sensors if that is more.
+_SAMPLE, _SAMPLE_SHARE = 48, 1 / 8
+
+
+def minimize_ridge(solver: Newton, problem: Problem, start: Parameters) -> Solution:
+    """Minimise in γ, and in the noise if it is learned. Too large a support leaves it running."""
+    sizes = ridge_sizes(problem)
+    columns = problem.columns(None, start.rho)
+    steps = [partial(_advance, solver, problem, size) for size in sizes]
+
+    def outgrown(solution: Solution) -> Array:
+        return jnp.count_nonzero(solution.parameters.gamma) > _most_support(np.array(sizes))
+
+    start = lax.cond(jnp.any(start.gamma > 0), lambda: start, partial(_start, problem, start))
+    return lax.while_loop(
+        lambda solution: ~solution.ended & ~outgrown(solution).all(),
+        lambda solution: lax.switch(outgrown(solution).sum(), steps, columns, solution),
+        unsolved(start),
+    )
+
+
+def _most_support(size: np.ndarray) -> np.ndarray:
+    return 7 * size // 8
+
+
+def _start(problem: Problem, start: Parameters) -> Parameters:
+    """A dense start over every block, in the span of the data and of an even sample of them."""
+    sizes, most = np.array(ridge_sizes(problem)), max(_SAMPLE, _SAMPLE_SHARE * problem.sensors)
+    size = sizes[sizes * problem.size <= most].max(initial=sizes[0])
+    sample = problem.take(jnp.arange(size) * (problem.blocks - 1) // (size - 1))
+    basis, factor = qr(jnp.concatenate([sample.columns(None, None), problem.data], axis=-1))
+    atoms = size * problem.size
+    if problem.learn_noise:
+        unexplained = jnp.sum(abs2(factor[:, atoms:, atoms:])) / (problem.rank - atoms)
+        start = start._replace(noise=problem.resolved(unexplained, start.noise))
+    projected = replace(problem.whitened(adjoint(basis)), data=factor[..., atoms:])
+    return start._replace(gamma=dense_start(projected, start, int(_most_support(size))))
+
+
+def _advance(
+    solver: Newton, problem: Problem, size: int, columns: Array, solution: Solution
+) -> Solution:
+    (gamma, noise, rho), atoms = solution.parameters, size * problem.size
+    support = largest(gamma > 0, size)
+    weighted = columns[..., problem.atoms_of(support)] * problem.per_atom(
+        jnp.sqrt(gamma[support] / noise)
+    )
+    basis, factor = qr(jnp.concatenate([weighted, jnp.eye(atoms, dtype=columns.dtype)[None]], 1))
+
+    def residual(vectors: Array) -> Array:
+        inside = matmul(adjoint(basis[:, :-atoms]), vectors)
+        return jnp.pad(vectors, ((0, 0), (0, atoms), (0, 0))) - matmul(basis, inside)
+
+    residuals, misfit = residual(columns), residual(problem.data)
+    if problem.learn_noise:
+        # The best common factor on γ and the noise, which leaves the ridge system as it is.
+        best = problem.resolved(jnp.sum(abs2(misfit)) / problem.rank, noise)
+        gamma, noise = gamma * (best / noise), best
+    misfit /= jnp.sqrt(noise)
+    s, q = (trace / noise for trace in whitened_traces(problem, residuals, misfit))
+    log_det = jnp.sum(problem.rank * jnp.log(noise)) + jnp.sum(jnp.log(diagonal(abs2(factor))))
+    cost, gap = log_det + jnp.sum(abs2(misfit)), optimality(gamma, s, q)
+
+    def update() -> Parameters:
+        # The padding of a residual holds the coefficients of its regression on the support.
+        nearest = abs2(residuals[0, -atoms:, :: problem.size]).argmax(axis=0) // problem.size
+        blocks = choose_neighbours(size, gamma, safe_divide(q, s), nearest, solution.steps)
+        chosen = residuals[..., problem.atoms_of(blocks)] / jnp.sqrt(noise)
+        both = coordinates(jnp.concatenate([chosen, misfit], axis=-1))
+        tol = inner_tolerance(solver, gap)
+        moved = descend(
+            problem, both[..., :atoms], both[..., atoms:], gamma[blocks], tol, STEPS_PER_WORKING_SET
+        )
+        return Parameters(gamma.at[blocks].set(moved), noise, rho)
+
+    here = Solution(Parameters(gamma, noise, rho), cost, gap, s, q, *solution[-2:])
+    excess = safe_divide(jnp.sum(abs2(factor)) * noise, problem.power)
+    return step_unless_done(solver, solution, here, cancellation(problem, excess, noise), update)

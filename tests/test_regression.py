@@ -1,0 +1,109 @@
+"""Many sensors: tall dictionaries, and kernel dictionaries with a small support."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxsbl
+from bench import baselines
+from bench.problems import add_noise, gaussian, gaussian_kernel, sparse
+from jaxsbl import Blocks, MacKay, Status
+from tests import reference
+
+SAMPLES = 150
+
+
+def sinc(rng, width=3.0, snr=15):
+    points = rng.uniform(-10, 10, (SAMPLES, 1))
+    return gaussian_kernel(points, width), *add_noise(rng, np.sinc(points[:, 0] / np.pi), snr)
+
+
+def assert_posterior(dictionary, data, fit, noise, size=1, rho=0.0):
+    found = jaxsbl.posterior(dictionary, data, fit)
+    mean, covariance = reference.posterior(dictionary, data, fit.gamma, noise, size, rho)
+    assert_allclose(found.mean, mean, atol=1e-3 * np.abs(mean).max())
+    assert_allclose(found.variance, np.diag(covariance).real, rtol=1e-3)
+
+
+def test_a_tall_dictionary_has_the_evidence_of_all_its_rows(rng):
+    dictionary, data, level = sparse(rng, 60, 12, 4, 3, 15, True)
+    mixing = gaussian(rng, (60, 200), True)
+    noise = level * mixing @ reference.adjoint(mixing) / 200
+    fit = jaxsbl.fit(dictionary, data, noise=noise, prior=Blocks(3, 0.5))
+    point = dictionary, data, fit.gamma, noise, 3, 0.5
+    assert reference.optimality(*point) < 1.1e-3
+    assert_allclose(fit.cost, reference.cost(*point), rtol=1e-5)
+    assert_posterior(dictionary, data, fit, noise, 3, 0.5)
+
+
+@pytest.mark.parametrize("targets", [1, 40])
+def test_rows_whose_square_would_not_fit_in_memory(rng, targets):
+    dictionary, data, noise = sparse(rng, 200_000, 10, 4, targets, 10)
+    fit = jaxsbl.fit(dictionary, data)
+    assert_allclose(fit.noise, noise, rtol=0.02)
+    least_squares = np.linalg.lstsq(dictionary, data)[0]
+    assert_allclose(jaxsbl.posterior(dictionary, data, fit).mean, least_squares, atol=0.02)
+
+
+def test_an_estimate_that_the_precision_would_inflate_says_so(rng):
+    with pytest.warns(jaxsbl.ConvergenceWarning, match="64-bit"):
+        fit = jaxsbl.fit(*sparse(rng, 200_000, 10, 4, 1, 30)[:2])
+    assert fit.status == Status.NEEDS_64_BITS
+
+
+def test_kernel_regression_is_stationary_in_gamma_and_the_noise(rng, figure):
+    ratios, excess = [], []
+    for width in (1.0, 3.0) * 5:
+        kernel, data, noise = sinc(rng, width)
+        fit = jaxsbl.fit(kernel, data)
+        cost = reference.cost(kernel, data, fit.gamma, fit.noise)
+        assert_allclose(fit.cost, cost, atol=0.01)
+        assert reference.optimality(kernel, data, fit.gamma, fit.noise) < 1.1e-3
+        assert all(
+            reference.cost(kernel, data, fit.gamma, f * fit.noise) > cost for f in (0.99, 1.01)
+        )
+        assert_posterior(kernel, data, fit, fit.noise)
+        dense = baselines.mackay(kernel, data, fit.noise)
+        excess.append(cost - reference.cost(kernel, data, dense, fit.noise))
+        ratios.append(fit.noise / noise)
+    assert 0.85 < figure("median noise over the truth", np.median(ratios)) < 1.15
+    assert figure("mean cost above MacKay's from a dense start", np.mean(excess)) < 0.5
+
+
+def test_a_support_that_outgrows_every_size(rng):
+    dictionary, data, noise = sparse(rng, SAMPLES, SAMPLES, 60, 1, 30)
+    fit = jaxsbl.fit(dictionary, data[:, 0])
+    assert np.count_nonzero(fit.gamma) > 48
+    assert 0.5 < fit.noise / noise < 3
+    assert reference.optimality(dictionary, data, fit.gamma, fit.noise) < 1.1e-3
+    assert_posterior(dictionary, data[:, 0], fit, fit.noise)
+
+
+def test_rounding_that_hides_the_optimum_is_reported_soon(rng):
+    # So wide a kernel bends only by large weights that cancel.
+    points = rng.uniform(0, 1, (SAMPLES, 5))
+    data = add_noise(rng, np.sin(3 * points).prod(axis=1) + 4 * points[:, 0] ** 2, 30)[0]
+    with pytest.warns(jaxsbl.ConvergenceWarning, match="64-bit"):
+        fit = jaxsbl.fit(gaussian_kernel(points, 3.0), data)
+    assert fit.steps < 50
+
+
+def test_pruning_starts_and_faults_in_a_batch(rng):
+    kernel = gaussian_kernel(np.linspace(-1, 1, 48)[:, None], 0.2)
+    data, noise = add_noise(rng, kernel[:, 10] - kernel[:, 30], 25)
+
+    def pruned(data, init):
+        return jaxsbl.fit(kernel, data, noise=noise, init=init, prune=True)
+
+    batch = np.stack([data, data, 0 * data, np.nan * data])
+    fits = jax.jit(jax.vmap(pruned))(batch, np.outer([0, 1, 0, 0], np.ones(48)))
+    assert fits.status.tolist() == [Status.CONVERGED] * 3 + [Status.BAD_DATA]
+    assert [np.flatnonzero(gamma).tolist() for gamma in fits.gamma[:3]] == [[10, 30], [10, 30], []]
+
+
+def test_the_noise_does_not_depend_on_the_solver(rng):
+    kernel, data, _ = sinc(rng)
+    slow = jaxsbl.fit(kernel, data, solver=MacKay())
+    assert_allclose(slow.noise, jaxsbl.fit(kernel, data).noise, rtol=1e-3)
+    assert slow.gamma.all()
