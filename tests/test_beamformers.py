@@ -22,9 +22,11 @@ def unit_gain(dictionary, covariance, size):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("complex_", "size"), [(True, 1), (False, 3)])
-def test_beamformers_equal_their_formulas(rng, complex_, size):
-    dictionary, data, _ = sparse(rng, 8, 24, 3, 40, 10, complex_)
+@pytest.mark.parametrize(
+    ("complex_", "size", "atoms"), [(True, 1, 24), (False, 3, 24), (True, 2, 9000)]
+)
+def test_beamformers_equal_their_formulas(rng, complex_, size, atoms):
+    dictionary, data, _ = sparse(rng, 8, atoms, 3, 40, 10, complex_)
     noise, prior = rng.uniform(0.1, 1, 8), Blocks(size)
     fit = jaxsbl.fit(dictionary, data, noise=noise, prior=prior)
     sample = reference.sample_covariance(data)
@@ -50,7 +52,7 @@ def test_beamformers_equal_their_formulas(rng, complex_, size):
         assert_allclose(beamformer.apply(data), courses, atol=1e-10)
         assert_allclose(beamformer.power, power, rtol=1e-9)
         assert_allclose(beamformer.normalized * passed, power, rtol=1e-9)
-    assert beamformer.apply(data[:, 0]).shape == (24,)
+    assert beamformer.apply(data[:, 0]).shape == (atoms,)
 
 
 @pytest.mark.parametrize("snapshots", [1, 4])

@@ -293,3 +293,18 @@ def test_what_cannot_fit_in_memory_is_refused_by_size(rng, monkeypatch):
     ):
         with pytest.raises(MemoryError, match=r"needs 0\.[123] GB"):
             request()
+
+
+@pytest.mark.parametrize(("snr", "unit"), [(5, 1.0), (5, 1e-17), (55, 1.0)])
+def test_many_snapshots_keep_their_digits(rng, snr, unit):
+    dictionary, data, noise = sparse(rng, 6, 12, 2, 5000, snr, True)
+    point = np.arange(12) * 0.1 * unit**2, noise * unit**2
+    tail = np.linalg.eigh(reference.sample_covariance(data))[1][:, :4]
+    outside = np.sum(np.abs(reference.adjoint(tail) @ dictionary) ** 2, axis=0)
+    found = np.sum(np.abs(dictionary) ** 2, axis=0) / jaxsbl.music(dictionary, data * unit, 2)
+    assert_allclose(found, outside, rtol=0.02)
+    expected = reference.cost(dictionary, data * unit, *point)
+    assert_allclose(jaxsbl.cost(dictionary, data * unit, *point), expected, rtol=1e-5)
+    data[3, 2000] = np.inf
+    with pytest.raises(ValueError, match="data must be finite"):
+        jaxsbl.music(dictionary, data, 2)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.estimation.inference import wiener_filters
+from jaxsbl.estimation.filters import Design, measure_filters, unit_gain, wiener
 from jaxsbl.estimation.result import Fit, check_fitted
 from jaxsbl.estimation.subspace import eigenvalue_rounding, split_subspaces, tail_noise
 from jaxsbl.linalg import (
@@ -16,7 +16,6 @@ from jaxsbl.linalg import (
     abs2,
     adjoint,
     column_sums,
-    diagonal,
     entry_point,
     epsilon,
     follow_whitener,
@@ -24,7 +23,6 @@ from jaxsbl.linalg import (
     identity_like,
     matmul,
     principal_axes,
-    pseudo_inverse,
     safe_divide,
 )
 from jaxsbl.model.evidence import whiten_model
@@ -165,30 +163,29 @@ def _mvab(inputs: Inputs, loading: Array) -> tuple[Beamformer, Array]:
         (~valid, Status.BAD_LOADING),
         (singular.any(), Status.NEEDS_LOADING),
     )
-    return _unit_gain(inputs, scaled, follow_whitener(whitener, loaded).matrix), status
+    frame = follow_whitener(whitener, loaded).matrix
+    return _beamformer(inputs, scaled, frame, unit_gain), status
 
 
 @checked
 def _bartlett(inputs: Inputs) -> tuple[Beamformer, Array]:
     scaled = _with_noise(inputs)
     frame = scaled.problem.identity / jnp.sqrt(scaled.parameters.noise)[:, None, None]
-    return _unit_gain(inputs, scaled, frame), scaled.status
+    return _beamformer(inputs, scaled, frame, unit_gain), scaled.status
 
 
 @checked
 def _rvm_nu(inputs: Inputs, gamma: Array) -> tuple[Beamformer, Array]:
     scaled = scale(inputs, gamma)
     frame = whiten_model(scaled.problem, scaled.parameters).matrix
-    return _unit_gain(inputs, scaled, frame), scaled.status
+    return _beamformer(inputs, scaled, frame, unit_gain), scaled.status
 
 
 @checked
 def _rvm_gamma(inputs: Inputs, gamma: Array) -> tuple[Beamformer, Array]:
-    problem, parameters, _, status = scaled = scale(inputs, gamma)
-    frame = whiten_model(problem, parameters).matrix
-    filters = wiener_filters(problem, parameters, problem.columns(frame, None))
-    gain = jnp.broadcast_to(parameters.gamma, (len(frame), problem.blocks))
-    return _beamformer(inputs, scaled, frame, filters, gain), status
+    scaled = scale(inputs, gamma)
+    frame = whiten_model(scaled.problem, scaled.parameters).matrix
+    return _beamformer(inputs, scaled, frame, wiener), scaled.status
 
 
 @checked
@@ -217,36 +214,14 @@ def _with_noise(inputs: Inputs) -> Scaled:
     return scaled._replace(parameters=parameters._replace(noise=noise))
 
 
-def _unit_gain(inputs: Inputs, scaled: Scaled, frame: Array) -> Beamformer:
-    """Filters that pass their own block whole, and least of the covariance ``frame`` whitens."""
-    problem = scaled.problem
-    columns = problem.columns(frame, None)
-    if problem.size == 1:
-        gain = safe_divide(1, column_sums(abs2(columns)))
-        return _beamformer(inputs, scaled, frame, columns * gain[:, None], gain)
-    rows = adjoint(columns).reshape(len(frame), problem.blocks, problem.size, problem.sensors)
-    gains = pseudo_inverse(gram(rows))
-    filters = adjoint(matmul(gains, rows).reshape(len(frame), -1, problem.sensors))
-    return _beamformer(inputs, scaled, frame, filters, diagonal(gains).sum(axis=-1))
-
-
-def _beamformer(
-    inputs: Inputs, scaled: Scaled, frame: Array, filters: Array, gain: Array
-) -> Beamformer:
-    """Measure filters that are given in ``frame``, and return them in the user's units."""
+def _beamformer(inputs: Inputs, scaled: Scaled, frame: Array, design: Design) -> Beamformer:
+    """The filters of a design, in the user's units."""
     problem, parameters, units, _ = scaled
-
-    def block_power(outputs: Array) -> Array:
-        squares = column_sums(abs2(outputs))
-        return squares.reshape(len(frame), problem.blocks, problem.size).sum(axis=-1)
-
-    power = block_power(matmul(adjoint(matmul(frame, problem.data)), filters))
-    against_white = matmul(adjoint(frame), filters)
-    noise_power = parameters.noise[:, None] * block_power(against_white)
+    weights, power, gain, noise_gain = measure_filters(design, problem, parameters, frame)
     result = Beamformer(
-        weights=adjoint(problem.transform(adjoint(against_white))),
+        weights=weights,
         power=units.user_gamma(power),
         gain=units.user_gamma(gain),
-        normalized=safe_divide(power, noise_power),
+        normalized=safe_divide(power, parameters.noise[:, None] * noise_gain),
     )
     return jax.tree.map(inputs.drop_bins, result)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsbl.estimation.filters import wiener
 from jaxsbl.estimation.result import Fit, check_fitted
 from jaxsbl.linalg import (
     abs2,
@@ -27,7 +28,7 @@ from jaxsbl.model.inputs import (
     check_gamma,
     check_inputs,
 )
-from jaxsbl.model.priors import Blocks, correlation, correlation_root, mix_blocks
+from jaxsbl.model.priors import Blocks, correlation_root, mix_blocks
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import scale
 from jaxsbl.model.status import checked
@@ -78,13 +79,6 @@ def model_covariance(dictionary: ArrayLike, fit: Fit) -> Covariance:
     return Covariance(_model_covariance(*check_fitted(atoms, silence, fit)), fit.snapshots)
 
 
-def wiener_filters(problem: Problem, parameters: Parameters, columns: Array) -> Array:
-    """The filters of the posterior mean, Φ C Γ, from the unfolded atoms in the frame of Σ."""
-    if parameters.rho is not None:
-        columns = mix_blocks(columns, correlation(problem.size, parameters.rho))
-    return columns * problem.per_atom(parameters.gamma)
-
-
 @checked
 def _posterior(inputs: Inputs, gamma: Array) -> tuple[Posterior, Array]:
     problem, parameters, units, status = scale(inputs, gamma)
@@ -105,7 +99,7 @@ def _moments(problem: Problem, parameters: Parameters) -> tuple[Array, Array]:
     problem = problem.shortened()
     frame = whiten_model(problem, parameters).matrix
     columns = problem.columns(frame, None)
-    filters = wiener_filters(problem, parameters, columns)
+    filters, _ = wiener(problem, parameters, columns)
     mean = matmul(adjoint(filters), matmul(frame, problem.data))
     return mean, _variance(problem, parameters, frame, columns, filters)
 
@@ -170,7 +164,7 @@ def _cost(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
 def _model_covariance(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
     problem, parameters, units, status = scale(inputs, gamma)
     atoms = problem.dictionary.astype(problem.data.dtype)
-    weighted = wiener_filters(
+    weighted, _ = wiener(
         problem, parameters._replace(gamma=units.user_gamma(parameters.gamma)), atoms
     )
     signal = matmul(weighted, adjoint(atoms))

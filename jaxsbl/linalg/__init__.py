@@ -30,6 +30,7 @@ from jaxsbl.linalg.roots import (
     follow_whitened,
     follow_whitener,
     invert_positive,
+    is_well_conditioned,
     pseudo_inverse,
     tail_projector,
 )
@@ -60,6 +61,7 @@ __all__ = [
     "invert_positive",
     "is_sharded",
     "is_traced",
+    "is_well_conditioned",
     "largest_array",
     "matmul",
     "matvec",

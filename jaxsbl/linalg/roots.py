@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsbl.linalg.batching import sequential_on_cpu
 from jaxsbl.linalg.lapack import cholesky_solve, eigh, qr
 from jaxsbl.linalg.products import (
+    abs2,
     adjoint,
     diagonal,
     epsilon,
@@ -22,6 +24,8 @@ from jaxsbl.linalg.products import (
     safe_divide,
     safe_sqrt,
 )
+
+_GRAM_TILE = 1024
 
 
 class Spectrum(NamedTuple):
@@ -79,6 +83,12 @@ def cholesky_whitener(matrix: Array) -> Whitener:
     """Whiten a positive definite matrix. Not differentiable: see `follow_whitener`."""
     factor, inverse = cholesky_solve(matrix, identity_like(matrix))
     return Whitener(inverse, 2 * jnp.sum(jnp.log(diagonal(factor)), axis=-1))
+
+
+def is_well_conditioned(matrix: Array, whitener: Array) -> Array:
+    """Whether rounding in the matrices leaves their whiteners most of their digits."""
+    inflation = diagonal(matrix) * abs2(whitener).sum(axis=-2)
+    return jnp.all(inflation <= epsilon(matrix) ** -0.25, axis=-1)
 
 
 @jax.custom_jvp
@@ -147,10 +157,27 @@ def _root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 def compress(columns: Array) -> Array:
-    """A matrix no wider than it is tall with the same A Aᴴ, whose condition is not squared."""
-    if columns.shape[-1] <= columns.shape[-2]:
-        return columns
-    return follow_root(adjoint(qr(adjoint(columns))[1]), gram(columns))
+    """A square matrix with the same A Aᴴ as a wide one. Not differentiable: see `follow_root`."""
+    return (_lower_factor if columns.shape[-1] < 4 * _GRAM_TILE else _lower_factor_of_many)(columns)
+
+
+def _lower_factor(wide: Array) -> Array:
+    return adjoint(qr(adjoint(wide))[1])
+
+
+@sequential_on_cpu
+def _lower_factor_of_many(wide: Array) -> Array:
+    """`_lower_factor`, several times faster by way of A Aᴴ if that is well conditioned."""
+
+    def add_tile(number: Array, total: Array) -> Array:
+        return total + gram(lax.dynamic_slice_in_dim(wide, number * _GRAM_TILE, _GRAM_TILE, -1))
+
+    tiles = wide.shape[-1] // _GRAM_TILE
+    matrix = lax.fori_loop(0, tiles, add_tile, gram(wide[..., tiles * _GRAM_TILE :]))
+    factor, inverse = cholesky_solve(matrix, identity_like(matrix))
+    in_range = diagonal(matrix) > jnp.finfo(matrix.dtype).tiny / epsilon(matrix) * wide.shape[-1]
+    accurate = is_well_conditioned(matrix, inverse).all() & in_range.all()
+    return lax.cond(accurate, lambda: factor, lambda: _lower_factor(wide))
 
 
 @jax.custom_jvp

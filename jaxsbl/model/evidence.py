@@ -23,14 +23,13 @@ from jaxsbl.linalg import (
     follow_whitened,
     gram,
     identity_like,
-    is_sharded,
+    is_well_conditioned,
     matmul,
     safe_divide,
 )
 from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.tiling import needs_tiles, over_tiles
 
-# Atoms in one tile of a scan, sized to stay in a CPU's cache.
-_TILE = 2048
 _SUPPORT_TILE = 256
 
 # Two passes gain a factor near 1/epsilon in the condition number, so this covers a float's range.
@@ -151,9 +150,8 @@ def _refine_frame(problem: Problem, parameters: Parameters, frame: Array) -> Arr
         frame, shifted, passes, _ = carry
         matrix = covariance_of_support(problem, parameters, frame)
         step = rough_frame(matrix, shifted)
-        inverse = abs2(step).sum(axis=1)
-        failed = ~jnp.isfinite(inverse.sum(axis=-1))
-        rough = jnp.max(diagonal(matrix) * inverse, axis=-1) > epsilon(matrix) ** -0.25
+        failed = ~jnp.isfinite(abs2(step).sum(axis=1).sum(axis=-1))
+        rough = ~is_well_conditioned(matrix, step)
         frame = jnp.where(failed[:, None, None], frame, matmul(step, frame))
         return frame, failed, passes + 1, jnp.any(failed | shifted | rough)
 
@@ -174,26 +172,19 @@ def whitened_traces(problem: Problem, columns: Array, data: Array) -> tuple[Arra
 @jax.custom_jvp
 def scan(problem: Problem, frame: Array, rho: Array | None) -> tuple[Array, Array]:
     """`traces`, tile by tile."""
-    tile = -(-_TILE // problem.size)
-    if problem.blocks <= 4 * tile or is_sharded(problem.dictionary):
+    if not needs_tiles(problem):
         return traces(problem, frame, rho)
 
     # Where the whitened S is diagonal, s and q are two sums of the same squares: one product.
     powers, axes = eigh(gram(matmul(frame, problem.data)))
-    frame = matmul(adjoint(axes), frame)
     weights = jnp.stack([jnp.ones_like(powers), jnp.maximum(powers, 0)]).reshape(2, -1)
-    rotated = problem.whitened(frame)
 
-    def scan_tile(number: Array, totals: Array) -> Array:
-        squares = abs2(rotated.slice(number * tile, tile).columns(None, rho))
-        sums = matmul(weights, squares.reshape(weights.shape[1], -1))
-        sums = sums.reshape(2, tile, problem.size).sum(axis=-1)
-        return lax.dynamic_update_slice_in_dim(totals, sums, number * tile, axis=1)
+    def scan_tile(tile: Problem, _: Array) -> Array:
+        sums = matmul(weights, abs2(tile.columns(None, rho)).reshape(weights.shape[1], -1))
+        return sums.reshape(2, tile.blocks, tile.size).sum(axis=-1)
 
-    totals = jnp.zeros((2, problem.blocks), powers.dtype)
-    s, q = lax.fori_loop(0, -(-problem.blocks // tile), scan_tile, totals)
+    s, q = over_tiles(scan_tile, problem.whitened(matmul(adjoint(axes), frame)))
     return s, q
 
 
-# Reversing the loop would add a whole dictionary of zeros for each tile.
 scan.defjvp(lambda primals, tangents: jax.jvp(traces, primals, tangents))

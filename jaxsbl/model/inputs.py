@@ -67,7 +67,7 @@ class Inputs:
 
     @property
     def real_dtype(self) -> np.dtype:
-        return jnp.finfo(self.data.dtype).dtype
+        return np.finfo(self.data.dtype).dtype
 
     def add_bins(self, array: Array) -> Array:
         """Give a leading bins axis to an array that has one only if the dictionary does."""
@@ -84,6 +84,8 @@ _FIRST_RHO = 0.5
 
 def as_array(name: str, value: Any) -> Array:
     """``value`` as an array of numbers. What is on the host stays there, for ``jit`` to move."""
+    if type(value) is np.ndarray and value.dtype in (np.float32, np.complex64):
+        return cast(Array, value)
     if isinstance(value, jax.Array):
         return value
     try:
@@ -103,7 +105,7 @@ def as_array(name: str, value: Any) -> Array:
 def as_real(name: str, value: Any) -> Array:
     """``value`` as a JAX array of floats with at least 32 bits."""
     array = as_array(name, value)
-    if jnp.iscomplexobj(array):
+    if _is_complex(array):
         raise ValueError(f"{name} must be real, not {array.dtype}")
     return _cast(array, working_dtype(array))
 
@@ -136,14 +138,14 @@ def check_inputs(
     level = None if noise is None else _check_noise(atoms.shape, noise)
 
     dtype = working_dtype(atoms, samples)
-    if level is not None and jnp.iscomplexobj(level):
+    if level is not None and _is_complex(level):
         dtype = jnp.promote_types(dtype, jnp.complex64)
-    real = jnp.finfo(dtype).dtype
+    real = np.finfo(dtype).dtype
     rho = _check_rho(prior)
     return Inputs(
         dictionary=atoms,
         data=_cast(samples, dtype),
-        noise=None if level is None else _cast(level, dtype if jnp.iscomplexobj(level) else real),
+        noise=None if level is None else _cast(level, dtype if _is_complex(level) else real),
         rho=None if rho is None else _cast(rho, real),
         size=int(prior.size),
         snapshots=snapshots,
@@ -176,7 +178,7 @@ def check_data(shape: tuple[int, ...], data: Data) -> tuple[Array, float]:
 def check_gamma(name: str, gamma: ArrayLike, inputs: Inputs) -> Array:
     """One real variance for each block."""
     array = as_array(name, gamma)
-    if array.shape != (inputs.blocks,) or jnp.iscomplexobj(array):
+    if array.shape != (inputs.blocks,) or _is_complex(array):
         raise ValueError(
             f"{name} must be real with shape ({inputs.blocks},), one for each block of a "
             f"dictionary of shape {inputs.dictionary.shape}, not {array.dtype} with {array.shape}"
@@ -192,7 +194,7 @@ def _check_noise(shape: tuple[int, ...], noise: ArrayLike) -> Array:
             f"noise for a dictionary of shape {shape} must have one of the shapes {allowed}, "
             f"not {array.shape}"
         )
-    if jnp.iscomplexobj(array) and array.shape != allowed[-1]:
+    if _is_complex(array) and array.shape != allowed[-1]:
         raise ValueError(f"noise variances must be real, not {array.dtype}")
     return array
 
@@ -203,9 +205,14 @@ def _check_rho(prior: Blocks) -> Array | None:
     if isinstance(prior.rho, Real) and prior.rho == 0:
         return None
     rho = as_array("rho", prior.rho)
-    if rho.shape or jnp.iscomplexobj(rho):
+    if rho.shape or _is_complex(rho):
         raise ValueError(f"rho must be one real number, not {rho.dtype} with shape {rho.shape}")
     return rho
+
+
+def _is_complex(array: Array) -> bool:
+    # These checks run in every direct call, and JAX's own would double their time.
+    return array.dtype.kind == "c"
 
 
 def _cast(array: Array, dtype: np.dtype) -> Array:
@@ -216,4 +223,7 @@ def _cast(array: Array, dtype: np.dtype) -> Array:
 
 def working_dtype(*arrays: Array) -> np.dtype:
     """JAX's promotion, with integers as its default float and nothing under 32 bits."""
+    first = arrays[0].dtype
+    if first.char in "fdFD" and all(array.dtype == first for array in arrays):
+        return first
     return jnp.promote_types(jnp.result_type(*arrays, float), jnp.float32)

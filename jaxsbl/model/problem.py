@@ -126,7 +126,7 @@ class Problem:
         return replace(self, dictionary=jnp.take(self.dictionary, atoms, axis=2, mode="clip"))
 
     def slice(self, start: Array, blocks: int) -> "Problem":
-        """The problem with only a run of blocks, moved back if it would pass the end."""
+        """The problem with only a run of blocks."""
         run = lax.dynamic_slice_in_dim(self.dictionary, start * self.size, blocks * self.size, 2)
         return replace(self, dictionary=run)
 

@@ -15,6 +15,7 @@ from jaxsbl.linalg import (
     correlation_spectrum,
     epsilon,
     follow_root,
+    gram,
     identity_like,
     shard_automatically,
 )
@@ -81,7 +82,12 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
     """Scale and whiten. Without ``gamma`` it is 0, and without a noise all the data is noise."""
     inputs, gamma = jax.tree.map(shard_automatically, (inputs, gamma))
     gamma = jnp.zeros(inputs.blocks, inputs.real_dtype) if gamma is None else gamma
-    data_finite, noise_finite = _is_finite(inputs.data), _is_finite(inputs.noise)
+    # Many snapshots are read once, and their root stands for them in the checks.
+    samples = inputs.add_bins(inputs.data)
+    samples = samples.reshape(*samples.shape[:2], -1)
+    wide = samples.shape[2] > samples.shape[1]
+    summary = compress(samples) / inputs.snapshots**0.5 if wide else samples
+    data_finite, noise_finite = _is_finite(summary), _is_finite(inputs.noise)
     rho_valid = inputs.rho is None or (inputs.rho >= 0) & (inputs.rho <= 1)
     gamma_valid = jnp.all(jnp.isfinite(gamma) & (gamma >= 0))
     # An invalid trial becomes a harmless one, or its NaN would reach the gradient of a whole batch.
@@ -89,18 +95,22 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
         inputs,
         # XLA would take seconds to fold the sums over a dictionary that is a constant.
         dictionary=lax.optimization_barrier(inputs.dictionary),
-        data=jnp.where(data_finite, inputs.data, 0),
         noise=None if inputs.noise is None else jnp.where(noise_finite, inputs.noise, 1),
     )
+    samples, summary = (jnp.where(data_finite, x, 0) for x in (samples, summary))
     rho = None if inputs.rho is None or inputs.size == 1 else jnp.where(rho_valid, inputs.rho, 0)
 
     atom_unit = _largest(inputs.dictionary).astype(inputs.real_dtype)
-    data_unit = _largest(inputs.data) ** (0.5 if inputs.is_covariance else 1)
+    data_unit = _largest(summary) ** (0.5 if inputs.is_covariance else 1)
     if inputs.noise is not None:
         data_unit = jnp.maximum(data_unit, jnp.sqrt(_largest(inputs.noise)))
     atom_unit, data_unit = (jnp.where(unit == 0, 1, unit) for unit in (atom_unit, data_unit))
 
-    root, data_status = _data_root(inputs, data_unit)
+    if wide:
+        covariance = gram(samples / data_unit) / inputs.snapshots
+        root, data_status = follow_root(summary / data_unit, covariance), first_fault()
+    else:
+        root, data_status = _data_root(inputs, samples / data_unit, data_unit)
     level, noise, whitener, noise_valid = _split_noise(inputs, data_unit, root)
     units = Units(data_unit, data_unit / atom_unit, noise, whitener.log_det)
     problem = Problem(
@@ -135,20 +145,18 @@ def _is_finite(array: Array | None) -> Array:
     return jnp.isfinite(jnp.sum(array, dtype=jnp.result_type(array, jnp.float32)))
 
 
-def _data_root(inputs: Inputs, unit: Array) -> tuple[Array, Array]:
-    """A root of S with at most as many columns as sensors, and a status."""
-    data = inputs.add_bins(inputs.data) / unit
+def _data_root(inputs: Inputs, samples: Array, unit: Array) -> tuple[Array, Array]:
+    """A root of S, from a covariance or few snapshots divided by ``unit``, and a status."""
     if inputs.is_covariance:
-        covariance = data / unit
+        covariance = samples / unit
         spectrum = correlation_spectrum(covariance)
         fault = ~is_covariance(covariance, spectrum), Status.BAD_COVARIANCE
         return follow_root(spectrum.root(), covariance), first_fault(fault)
 
-    samples = data.reshape(*data.shape[:2], -1)
     bare = jnp.array(False)
     if samples.shape[1] == samples.shape[2] > 1:
         bare = is_hermitian(samples, jnp.abs(samples).max()) & jnp.any(samples != 0)
-    return compress(samples) / inputs.snapshots**0.5, first_fault((bare, Status.BARE_COVARIANCE))
+    return samples / inputs.snapshots**0.5, first_fault((bare, Status.BARE_COVARIANCE))
 
 
 def _split_noise(inputs: Inputs, unit: Array, root: Array) -> tuple[Array, Array, Whitener, Array]:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import entry_point, is_traced
@@ -109,14 +110,17 @@ def is_invalid(status: Array) -> Array:
 
 def blank_if_invalid(result: Any, status: Array) -> Any:
     """Set every array of an invalid trial's result to NaN."""
-    return jax.tree.map(lambda x: jnp.where(is_invalid(status), jnp.nan, x), result)
+    invalid = is_invalid(status)
+    blank = partial(jax.tree.map, lambda x: jnp.where(invalid, jnp.nan, x))
+    # Selecting alone would copy a large result.
+    return lax.cond(invalid, blank, lambda valid: valid, result)
 
 
 def raise_if_direct(result: Any, status: Array) -> Status | None:
     """Raise for bad input in a direct call. Returns the status, or None under a transformation."""
     if is_traced((result, status)):
         return None
-    outcome = Status(int(status))
+    outcome = Status(np.asarray(status).item())
     if outcome >= Status.NEEDS_LOADING:
         raise ValueError(outcome.message)
     return outcome

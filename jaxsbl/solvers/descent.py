@@ -160,6 +160,6 @@ def _bounded_minimum(
         return best, least, guess, indefinite | failed, done, pivots + 1
 
     free = (lower < 0) | (gradient < 0)
-    carry = jnp.zeros_like(lower), jnp.zeros((), lower.dtype), free, False, False, 0
+    carry: tuple = jnp.zeros_like(lower), jnp.zeros((), lower.dtype), free, False, False, 0
     carry = lax.while_loop(lambda carry: ~carry[4] & (carry[5] < _MAX_PIVOTS), pivot, carry)
     return carry[0], carry[4]
