@@ -21,7 +21,9 @@ from jaxsbl.solvers.selection import choose_pool, largest, pool_size, working_si
 # The search starts this far below the data's power, and falls by this factor until it is below
 # its own estimate.
 _FIRST_NOISE, _DESCENT = 0.1, 30
-_MAX_PASSES, _DENSE_STEPS, _POLISHING_STEPS = 6, 16, 200
+_MAX_PASSES, _POLISHING_STEPS = 6, 200
+# No scan follows the dense start, so its floor must fall low enough to show weak sources.
+_DENSE_STEPS, _FLOOR_DECAY = 10, 0.45
 # On a fine grid each source takes several atoms, so even a few sensors need this many.
 _LEAST_ATOMS = 48
 # This share of the support may be dropped at an optimality this small, or after so many steps.
@@ -78,7 +80,7 @@ def _candidates(problem: Problem, empty: Parameters, best: _Model) -> tuple[Arra
         known = empty.gamma.at[best.blocks].set(best.solution.parameters.gamma)
         pool = choose_pool(problem, known, evaluate(problem, empty._replace(gamma=known)))
         problem, empty = problem.take(pool), empty.take(pool)
-    gamma = dense_start(problem, empty, count, _DENSE_STEPS)
+    gamma = dense_start(problem, empty, count, _DENSE_STEPS, _FLOOR_DECAY)
     leaders = largest(gamma > 0, count)
     return pool[leaders], empty._replace(gamma=gamma[leaders])
 

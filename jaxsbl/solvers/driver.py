@@ -76,10 +76,10 @@ def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
 def cancellation(problem: Problem, excess: Array, noise: Array) -> Array:
     """The error in q/s where large γ cancel, so that tr Σ is ``excess`` times the data's power.
 
-    Without that, `Problem.least_noise` already keeps the error small.
+    It is 0 unless it is well beyond what `Problem.least_noise` allows for.
     """
-    error = epsilon(noise) * jnp.sqrt(excess * problem.power / noise)
-    return jnp.max(jnp.where(excess > _CANCELLING, error, 0))
+    beyond = (excess > _CANCELLING) & (excess * problem.least_noise > 2 * noise)
+    return jnp.max(beyond * epsilon(noise) * jnp.sqrt(excess * problem.power / noise))
 
 
 def step_unless_done(

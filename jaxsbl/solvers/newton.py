@@ -30,7 +30,7 @@ from jaxsbl.solvers.selection import (
 _DENSE_STEPS, _POOL_DENSE_STEPS = 8, 4
 # MacKay's rule alone gives up on weak sources too soon. So the start adds this share of the uniform
 # γ back after each step, and less each time.
-_FIRST_FLOOR, _FLOOR_DECAY = 0.5, 0.6
+_FIRST_FLOOR, _FLOOR_DECAY = 5 / 6, 0.6
 STEPS_PER_WORKING_SET = 4
 _STEPS_PER_POOL = 20
 
@@ -101,7 +101,11 @@ def inner_tolerance(solver: Newton, gap: Array) -> Array:
 
 
 def dense_start(
-    problem: Problem, parameters: Parameters, most: int | None = None, steps: int = _DENSE_STEPS
+    problem: Problem,
+    parameters: Parameters,
+    most: int | None = None,
+    steps: int = _DENSE_STEPS,
+    decay: float = _FLOOR_DECAY,
 ) -> Array:
     """The leading blocks after a few rough steps of MacKay's rule, from γ plus a uniform floor."""
     columns = problem.columns(None, parameters.rho)
@@ -114,9 +118,9 @@ def dense_start(
         signal = matmul(columns * problem.per_atom(gamma), rows)
         frame = rough_frame(noise + signal)
         s, q = whitened_traces(problem, matmul(frame, columns), matmul(frame, problem.data))
-        return gamma * safe_divide(q, s), floor * _FLOOR_DECAY, gamma * q * in_support(gamma, s, q)
+        return gamma * safe_divide(q, s), floor * decay, gamma * q * in_support(gamma, s, q)
 
-    first = parameters.gamma, uniform * _FIRST_FLOOR / _FLOOR_DECAY, jnp.zeros_like(uniform)
+    first = parameters.gamma, uniform * _FIRST_FLOOR, jnp.zeros_like(uniform)
     gamma, _, share = lax.fori_loop(0, steps, step, first)
     gamma, size = jnp.where(share > 0, gamma, 0), working_size(problem)
     if most is None and size == problem.blocks:
