@@ -1,6 +1,6 @@
 """Finding the significant blocks and the noise together, by dropping the weakest of a dense start.
 
-Only the noise is kept, so MacKay's rule is accurate enough, and it compiles far faster than Newton.
+Only the noise is kept, so ρ is held and MacKay's rule serves, which compiles faster than Newton's.
 """
 
 from typing import NamedTuple
@@ -46,9 +46,7 @@ def significant_model(
 ) -> tuple[Array, Solution]:
     """The best-scoring support, and the maximum of its evidence in γ and the noise together."""
     empty = parameters._replace(gamma=jnp.zeros_like(parameters.gamma))
-    size = working_size(problem)
-    if size < problem.blocks:
-        size = min(problem.blocks, max(3 * size // 4, _LEAST_ATOMS // problem.size))
+    size = min(problem.blocks, max(working_size(problem), _LEAST_ATOMS // problem.size))
     blocks = jnp.arange(size, dtype=jnp.int32)
     nothing = _Model(blocks, unsolved(empty.take(blocks)), jnp.array(-jnp.inf, empty.noise.dtype))
 
@@ -68,8 +66,12 @@ def significant_model(
         noise = jnp.where(below < noise, below, noise / _DESCENT)
         return best, noise, passes + 1, ~again, polishing
 
-    carry = nothing, _FIRST_NOISE * parameters.noise, 1, False, skip
-    best = lax.while_loop(lambda carry: ~carry[-1], search, carry)[0]
+    def run() -> _Model:
+        carry = nothing, _FIRST_NOISE * parameters.noise, 1, False, False
+        return lax.while_loop(lambda carry: ~carry[-1], search, carry)[0]
+
+    # XLA would hoist sensors × sensors arrays out of a loop that never runs.
+    best = lax.cond(skip, lambda: nothing, run)
     return best.blocks, best.solution
 
 
@@ -124,9 +126,8 @@ def _mackay_step(
     problem: Problem, parameters: Parameters, near: Array
 ) -> tuple[Solution, Parameters, Array]:
     """The evidence on the support, the next γ and noise, and the frame of Σ."""
-    gamma, noise, rho = parameters
     whitener = whiten_model(problem, parameters, near)
-    frame = whitener.matrix
+    (gamma, noise, rho), frame = parameters, whitener.matrix
     s, q = traces(problem, frame, rho)
 
     # The noise is one more block, whose atoms are the measured directions.
