@@ -97,13 +97,13 @@ def regression(features, targets, truth, peer, peer_name):
     def judge(prediction):
         return np.linalg.norm(prediction - truth) / np.linalg.norm(truth)
 
-    return Case(ours, (features, targets), peer, peer_name, judge)
+    return Case(ours, (features, targets), peer, peer_name, judge, transforms=len(targets) == 400)
 
 
-def ard():
+def ard(samples, count, relevant):
     rng = problems.generator()
-    features = problems.gaussian(rng, (150, 400))
-    truth = features[:, :12] @ problems.gaussian(rng, 12)
+    features = problems.gaussian(rng, (samples, count))
+    truth = features[:, :relevant] @ problems.gaussian(rng, relevant)
 
     def peer(features, targets):
         return ARDRegression(fit_intercept=False).fit(features, targets).predict(features)
@@ -111,15 +111,25 @@ def ard():
     return regression(features, problems.add_noise(rng, truth, 20)[0], truth, peer, "ARDRegression")
 
 
-def kernel():
+def kernel(points, width, function, deviation):
     from fastrvm import RVR
 
-    x = np.linspace(-10, 10, 400)[:, None]
-    truth, features = np.sinc(x[:, 0] / np.pi), np.exp(-((x - x.T) ** 2) / 9)
-    targets = truth + 0.1 * problems.gaussian(problems.generator(), 400)
-    return regression(
-        features, targets, truth, lambda _, y: RVR(gamma=1 / 9).fit(x, y).predict(x), "fastrvm"
-    )
+    truth, features = function(points), problems.gaussian_kernel(points, width)
+    targets = truth + deviation * problems.gaussian(problems.generator(), len(points))
+
+    def peer(_, targets):
+        return RVR(gamma=width**-2).fit(points, targets).predict(points)
+
+    return regression(features, targets, truth, peer, "fastrvm")
+
+
+def sinc():
+    return kernel(np.linspace(-10, 10, 400)[:, None], 3.0, lambda x: np.sinc(x[:, 0] / np.pi), 0.1)
+
+
+def ripples():
+    points = problems.generator(1).uniform(-3, 3, (1500, 2))
+    return kernel(points, 1.0, lambda x: np.cos(2 * np.linalg.norm(x, axis=1)), 0.2)
 
 
 def locating(positions, elevation):
@@ -169,8 +179,11 @@ CASES = {
     "EM 100 x 256": lambda: on_blocks(EM(), 0.9),
     "PCSBL 100 x 256": lambda: on_blocks(PCSBL(), 0.0),
     "KCSBL 100 x 256": lambda: on_blocks(KCSBL(), 0.9),
-    "regression 150 x 400": ard,
-    "regression on a 400 x 400 kernel": kernel,
+    "regression 150 x 400": lambda: ard(150, 400, 12),
+    "regression 400 x 20": lambda: ard(400, 20, 6),
+    "regression 5,000 x 200": lambda: ard(5000, 200, 70),
+    "regression on a 400 x 400 kernel": sinc,
+    "regression on a 1,500 x 1,500 kernel": ripples,
     **{
         f"{name} {sensors} x {atoms:,}": lambda pair=pair, shape=(sensors, atoms): applying(
             *pair, *shape

@@ -1,5 +1,7 @@
 """Many sensors: tall dictionaries, and kernel dictionaries with a small support."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -69,6 +71,22 @@ def test_kernel_regression_is_stationary_in_gamma_and_the_noise(rng, figure):
         ratios.append(fit.noise / noise)
     assert 0.85 < figure("median noise over the truth", np.median(ratios)) < 1.15
     assert figure("mean cost above MacKay's from a dense start", np.mean(excess)) < 0.5
+
+
+def test_the_posterior_follows_atoms_that_are_not_in_use(rng):
+    kernel, data, _ = sinc(rng)
+    fit = jaxsbl.fit(kernel, data)
+
+    def mean(gamma):
+        return jaxsbl.posterior(kernel, data, replace(fit, gamma=gamma)).mean
+
+    ends = [
+        reference.posterior(kernel, data, np.float64(fit.gamma) + step, fit.noise)[0]
+        for step in (1e-8, -1e-8)
+    ]
+    expected = (ends[0] - ends[1]) / 2e-8
+    slopes = jax.jit(lambda gamma: jax.jvp(mean, (gamma,), (1 + 0 * gamma,))[1])(fit.gamma)
+    assert_allclose(slopes, expected, atol=1e-2 * np.abs(expected).max())
 
 
 def test_a_support_that_outgrows_every_size(rng):

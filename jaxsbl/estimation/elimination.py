@@ -6,8 +6,8 @@ Only the noise is kept, so ρ is held and MacKay's rule serves, which compiles f
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.pruning import gains_and_coupling, weakest
@@ -93,16 +93,15 @@ def _eliminate(
     """Drop the weakest of ``best.blocks`` while fewer could win, or only converge if polishing."""
     leaders = problem.take(best.blocks)
 
-    def score(cost: Array, count: Array) -> Array:
-        # Naming a support costs log C(blocks, count), here without its constant.
-        penalty = _PRICE * count - gammaln(count + 1) - gammaln(problem.blocks - count + 1)
-        return -problem.nats * cost - penalty
+    # Naming a support costs log C(blocks, count).
+    counts = np.arange(len(best.blocks))
+    prices = np.append(0, np.cumsum(_PRICE + np.log((problem.blocks - counts) / (counts + 1))))
 
     def advance(carry: tuple) -> tuple:
         best, parameters, frame, steps, _ = carry
         solution, moved, frame = _mackay_step(leaders, parameters, frame)
-        count = jnp.count_nonzero(parameters.gamma).astype(solution.cost.dtype)
-        model = _Model(best.blocks, solution, score(solution.cost, count))
+        count, evidence = jnp.count_nonzero(parameters.gamma), -problem.nats * solution.cost
+        model = _Model(best.blocks, solution, evidence - jnp.asarray(prices, evidence.dtype)[count])
         best = select(polishing | (model.score > best.score), model, best)
 
         def drop() -> tuple:
@@ -110,7 +109,7 @@ def _eliminate(
             cut = jnp.maximum(jnp.sort(gains)[(_DROPPED * count).astype(int)], 0)
             dropped = weakest(gains, coupled, (gains <= cut) & (gains < jnp.inf))
             # Fewer blocks fit no better, and at most are named for free.
-            hopeful = dropped.any() & (score(solution.cost, 0 * count) > best.score)
+            hopeful = dropped.any() & (evidence > best.score)
             return moved._replace(gamma=jnp.where(dropped, 0, moved.gamma)), 1, ~hopeful
 
         polished = polishing & ((solution.optimality <= tol) | (steps >= _POLISHING_STEPS))

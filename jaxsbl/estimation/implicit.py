@@ -32,26 +32,38 @@ from jaxsbl.model.evidence import cost_of, in_support, whiten_model
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import is_invalid
 from jaxsbl.solvers.driver import Solution
-from jaxsbl.solvers.selection import support_capacity, working_size
+from jaxsbl.solvers.selection import ridge_sizes, support_capacity, working_size
 from jaxsbl.solvers.shared import is_free, rho_bounds
 
 
-@jax.custom_jvp
 def differentiable(
     problem: Problem, given: Parameters, solution: Solution
 ) -> tuple[Parameters, Array]:
     """The solution's parameters and cost, as functions of the problem and the noise and ρ given."""
+    follow = partial(_follow, support_capacity(problem))
+    if not (sizes := ridge_sizes(problem)):
+        return follow(problem, given, solution)
+    # Without checkpoints, each branch would store zeros for all that the other keeps.
+    branches = map(jax.checkpoint, (partial(_follow, sizes[-1]), follow))
+    few = jnp.count_nonzero(solution.parameters.gamma) <= sizes[-1]
+    return lax.cond(few, *branches, problem, given, solution)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _follow(
+    capacity: int, problem: Problem, given: Parameters, solution: Solution
+) -> tuple[Parameters, Array]:
     return solution.parameters, solution.cost
 
 
-@differentiable.defjvp
-def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+@_follow.defjvp
+def _solution_jvp(capacity: int, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     problem, _, solution = primals
-    parameters, cost = differentiable(*primals)
-    blocks = leading_blocks(solution, support_capacity(problem))
+    parameters, cost = _follow(capacity, *primals)
+    blocks = leading_blocks(solution, capacity)
     local = parameters.take(blocks)
     leaders, moving_leaders = jax.jvp(
-        lambda problem: problem.take(blocks), primals[:1], tangents[:1]
+        lambda problem: problem.take(blocks).shortened(), primals[:1], tangents[:1]
     )
 
     # Each γ is measured in units of 1/s, which keeps the Hessian's entries near 1.

@@ -18,6 +18,7 @@ from jaxsbl.linalg import (
     matmul,
     matvec,
     sequential_on_cpu,
+    span_basis,
 )
 from jaxsbl.model.evidence import cost_of, whiten_model
 from jaxsbl.model.inputs import (
@@ -128,8 +129,23 @@ def _moments_of_support(problem: Problem, parameters: Parameters) -> tuple[Array
     return lax.cond(jnp.count_nonzero(parameters.gamma) <= len(blocks), support, everything)
 
 
-# A γ of zero has a derivative too.
-_moments_of_support.defjvp(lambda primals, tangents: jax.jvp(_moments, primals, tangents))
+@_moments_of_support.defjvp
+def _moments_jvp(primals: tuple, tangents: tuple) -> tuple:
+    """A γ of zero has a derivative too, but only its atoms' parts in the support's span count."""
+    problem, parameters = primals
+    if not (sizes := ridge_sizes(problem)):
+        return jax.jvp(_moments, primals, tangents)
+    basis = span_basis(problem.take(largest(parameters.gamma > 0, sizes[-1])).joined())
+
+    def moments(problem: Problem, parameters: Parameters) -> tuple[Array, Array]:
+        def in_span() -> tuple[Array, Array]:
+            return _moments(problem.projected(basis), parameters)
+
+        few = jnp.count_nonzero(parameters.gamma) <= sizes[-1]
+        everything = partial(_moments, problem, parameters)
+        return lax.cond(few, jax.checkpoint(in_span), jax.checkpoint(everything))
+
+    return jax.jvp(moments, primals, tangents)
 
 
 def _variance(

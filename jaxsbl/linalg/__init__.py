@@ -32,6 +32,7 @@ from jaxsbl.linalg.roots import (
     invert_positive,
     is_well_conditioned,
     pseudo_inverse,
+    span_basis,
     tail_projector,
 )
 from jaxsbl.linalg.sharding import is_sharded, shard_automatically
@@ -76,5 +77,6 @@ __all__ = [
     "shard_automatically",
     "single_threaded_lapack",
     "solve_positive",
+    "span_basis",
     "tail_projector",
 ]

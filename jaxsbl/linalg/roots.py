@@ -187,17 +187,18 @@ def coordinates(tall: Array) -> Array:
 
 
 @jax.custom_jvp
-def _basis(tall: Array) -> Array:
+def span_basis(tall: Array) -> Array:
+    """The basis of `coordinates`. Its derivative is NaN unless the columns are independent."""
     return qr(tall)[0]
 
 
 # To first order, a change outside the span leaves Aᴴ A alone, so only a second derivative inverts.
-coordinates.defjvps(lambda change, _, tall: matmul(adjoint(_basis(tall)), change))
+coordinates.defjvps(lambda change, _, tall: matmul(adjoint(span_basis(tall)), change))
 
 
-@_basis.defjvp
+@span_basis.defjvp
 def _basis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    basis, inside = _basis(*primals), coordinates(*primals)
+    basis, inside = span_basis(*primals), coordinates(*primals)
     outside = tangents[0] - matmul(basis, matmul(adjoint(basis), tangents[0]))
     return basis, matmul(outside, matmul(adjoint(inside), invert_positive(gram(inside))))
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg import abs2, column_sums, coordinates, epsilon, identity_like, matmul
+from jaxsbl.linalg import abs2, adjoint, column_sums, coordinates, epsilon, identity_like, matmul
 from jaxsbl.model.priors import correlation_root, mix_blocks
 from jaxsbl.model.whitening import whiten
 
@@ -136,19 +136,24 @@ class Problem:
 
     def shortened(self) -> "Problem":
         """The same evidence on fewer rows, if the atoms and the data span far from all of them."""
-        atoms = self.dictionary.shape[2]
-        rows = atoms + self.data.shape[2]
-        if 4 * rows > 3 * self.sensors:
+        if 4 * (self.dictionary.shape[2] + self.data.shape[2]) > 3 * self.sensors:
             return self
-        both = coordinates(jnp.concatenate([self.columns(None, None), self.data], axis=-1))
-        whitener = jnp.broadcast_to(jnp.sign(self.rank)[:, None], both.shape[:2])
-        return replace(
-            self,
-            dictionary=both[..., :atoms],
-            whitener=whitener,
-            data=both[..., atoms:],
-            unlisted=self.rank - whitener.sum(axis=-1),
-        )
+        return self._with_rows(coordinates(self.joined()))
+
+    def projected(self, basis: Array) -> "Problem":
+        """The problem without the parts of its atoms that lie outside orthonormal columns."""
+        both = [matmul(adjoint(basis), x) for x in (self.columns(None, None), self.data)]
+        return self._with_rows(jnp.concatenate(both, axis=-1))
+
+    def joined(self) -> Array:
+        """The whitened atoms, and then the data."""
+        return jnp.concatenate([self.columns(None, None), self.data], axis=-1)
+
+    def _with_rows(self, joined: Array) -> "Problem":
+        dictionary, data = jnp.split(joined, self.dictionary.shape[2:], axis=-1)
+        whitener = jnp.broadcast_to(jnp.sign(self.rank)[:, None], joined.shape[:2])
+        unlisted = self.rank - whitener.sum(axis=-1)
+        return replace(self, dictionary=dictionary, whitener=whitener, data=data, unlisted=unlisted)
 
     def whitened(self, frame: Array) -> "Problem":
         """The problem in γ alone whose unit noise is the covariance that ``frame`` whitens."""

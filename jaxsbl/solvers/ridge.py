@@ -5,7 +5,6 @@ with zeros and removing its part along Q. So a step costs support × sensors × 
 is sensors × sensors. Shapes are static, so each step takes the least of a few sizes that will do.
 """
 
-from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
@@ -50,13 +49,13 @@ def _start(problem: Problem, start: Parameters) -> Parameters:
     sizes, most = np.array(ridge_sizes(problem)), max(_SAMPLE, _SAMPLE_SHARE * problem.sensors)
     size = sizes[sizes * problem.size <= most].max(initial=sizes[0])
     sample = problem.take(jnp.arange(size) * (problem.blocks - 1) // (size - 1))
-    basis, factor = qr(jnp.concatenate([sample.columns(None, None), problem.data], axis=-1))
+    basis, factor = qr(sample.joined())
     atoms = size * problem.size
     if problem.learn_noise:
         unexplained = jnp.sum(abs2(factor[:, atoms:, atoms:])) / (problem.rank - atoms)
         start = start._replace(noise=problem.resolved(unexplained, start.noise))
-    projected = replace(problem.whitened(adjoint(basis)), data=factor[..., atoms:])
-    return start._replace(gamma=dense_start(projected, start, int(_most_support(size))))
+    gamma = dense_start(problem.projected(basis), start, int(_most_support(size)))
+    return start._replace(gamma=gamma)
 
 
 def _advance(
