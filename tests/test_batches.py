@@ -128,6 +128,7 @@ def everything(dictionary, data, noise, rho):
         results,
         jaxsbl.fit(dictionary, data, prior=Blocks(2, None), prune=True),
         jaxsbl.fit(jnp.tile(dictionary, 1000), data, noise=noise * jnp.eye(6)),
+        jaxsbl.fit(jnp.tile(dictionary[:, :6], (8, 8)), jnp.tile(data[:, 0], 8)),
         jaxsbl.cost(dictionary, data, results[0].gamma, noise, Blocks(2, rho)),
         jaxsbl.kalman_smoother(dictionary[None], data[None], dictionary[0] ** 2, rho, noise),
         beamform(dictionary, data, noise, rho),

@@ -73,6 +73,24 @@ def test_kernel_regression_is_stationary_in_gamma_and_the_noise(rng, figure):
     assert figure("mean cost above MacKay's from a dense start", np.mean(excess)) < 0.5
 
 
+def test_a_kernel_in_other_forms(rng):
+    kernel, data, _ = sinc(rng)
+
+    def predict(kernel, data):
+        return kernel @ np.float64(jaxsbl.posterior(kernel, data, jaxsbl.fit(kernel, data)).mean)
+
+    expected, order = predict(kernel, data), rng.permutation(SAMPLES)
+    spread = kernel * 10 ** rng.uniform(-2, 2, SAMPLES)
+    redundant = np.hstack([0 * kernel[:, :2], kernel[:, 4:6], kernel[:, 4:]])
+    assert_allclose(predict(1e-5 * kernel, 1e-13 * data) * 1e13, expected, atol=0.01)
+    assert_allclose(predict(kernel[order][:, order], data[order]), expected[order], atol=0.01)
+    assert_allclose(predict(spread, data), expected, atol=0.01)
+    assert_allclose(predict(redundant, data), expected, atol=0.01)
+    assert not predict(kernel, 0 * data).any()
+    with pytest.raises(ValueError, match="dictionary must be finite"):
+        predict(kernel + np.nan, data)
+
+
 def test_the_posterior_follows_atoms_that_are_not_in_use(rng):
     kernel, data, _ = sinc(rng)
     fit = jaxsbl.fit(kernel, data)

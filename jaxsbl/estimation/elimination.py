@@ -136,5 +136,5 @@ def _mackay_step(
 
     gap = jnp.maximum(optimality(gamma, s, q * (gamma > 0)), jnp.abs(next_noise / noise - 1).max())
     cost = cost_of(problem, parameters, whitener)
-    solution = unsolved(parameters)._replace(cost=cost, optimality=gap, s=s, q=q)
+    solution = unsolved(parameters).at(parameters, cost, gap, s, q)
     return solution, Parameters(gamma * safe_divide(q, s), next_noise, rho), frame

@@ -98,6 +98,7 @@ def _fit(inputs: Inputs, solver: Solver, init: Array | None, prune: bool) -> Fit
     unresolved = jnp.any(2 * given.noise < problem.least_noise)
     given = given._replace(noise=jnp.maximum(given.noise, unresolved * problem.least_noise))
 
+    # One attempt on a small support can give both the noise and the default solver's answer.
     ridge, is_default = None, type(solver) is Newton
     if ridge_sizes(problem) and (is_default or inputs.noise is None):
         newton = solver if is_default else Newton(solver.tol)

@@ -16,6 +16,7 @@ from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.shared import step_shared
 
 _RUNNING = -1
+# A model with this many times the data's power can fit it only by terms that cancel.
 _CANCELLING = 16
 
 
@@ -33,6 +34,10 @@ class Solution(NamedTuple):
     @property
     def ended(self) -> Array:
         return self.status != _RUNNING
+
+    def at(self, parameters: Parameters, cost: Array, gap: Array, s: Array, q: Array) -> "Solution":
+        """The same run, with a new evaluation."""
+        return Solution(parameters, cost, gap, s, q, self.steps, self.status)
 
     def take(self, blocks: Array) -> "Solution":
         """The solution of `Problem.take`, if the blocks include the support."""
@@ -61,7 +66,7 @@ def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
 
         evidence = evaluate(problem, parameters, whitener)
         gap = jnp.maximum(optimality(parameters.gamma, evidence.s, evidence.q), shared_gap)
-        here = Solution(parameters, evidence.cost, gap, evidence.s, evidence.q, *solution[-2:])
+        here = solution.at(parameters, evidence.cost, gap, evidence.s, evidence.q)
         update = partial(solver.update, problem, parameters, evidence)
         # The frame is triangular, so its diagonal gives the pivots of Σ.
         pivots, powers = diagonal(evidence.frame) ** -2, abs2(problem.data).sum(axis=-1)

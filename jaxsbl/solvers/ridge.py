@@ -61,11 +61,11 @@ def _start(problem: Problem, start: Parameters) -> Parameters:
 def _advance(
     solver: Newton, problem: Problem, size: int, columns: Array, solution: Solution
 ) -> Solution:
+    """Evaluate every block, and step on a working set of ``size``."""
     (gamma, noise, rho), atoms = solution.parameters, size * problem.size
     support = largest(gamma > 0, size)
-    weighted = columns[..., problem.atoms_of(support)] * problem.per_atom(
-        jnp.sqrt(gamma[support] / noise)
-    )
+    deviations = problem.per_atom(jnp.sqrt(gamma[support] / noise))
+    weighted = columns[..., problem.atoms_of(support)] * deviations
     basis, factor = qr(jnp.concatenate([weighted, jnp.eye(atoms, dtype=columns.dtype)[None]], 1))
 
     def residual(vectors: Array) -> Array:
@@ -87,13 +87,11 @@ def _advance(
         nearest = abs2(residuals[0, -atoms:, :: problem.size]).argmax(axis=0) // problem.size
         blocks = choose_neighbours(size, gamma, safe_divide(q, s), nearest, solution.steps)
         chosen = residuals[..., problem.atoms_of(blocks)] / jnp.sqrt(noise)
-        both = coordinates(jnp.concatenate([chosen, misfit], axis=-1))
+        whitened, data = jnp.split(coordinates(jnp.concatenate([chosen, misfit], -1)), [atoms], -1)
         tol = inner_tolerance(solver, gap)
-        moved = descend(
-            problem, both[..., :atoms], both[..., atoms:], gamma[blocks], tol, STEPS_PER_WORKING_SET
-        )
+        moved = descend(problem, whitened, data, gamma[blocks], tol, STEPS_PER_WORKING_SET)
         return Parameters(gamma.at[blocks].set(moved), noise, rho)
 
-    here = Solution(Parameters(gamma, noise, rho), cost, gap, s, q, *solution[-2:])
+    here = solution.at(Parameters(gamma, noise, rho), cost, gap, s, q)
     excess = safe_divide(jnp.sum(abs2(factor)) * noise, problem.power)
     return step_unless_done(solver, solution, here, cancellation(problem, excess, noise), update)
