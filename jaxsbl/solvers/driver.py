@@ -17,7 +17,7 @@ from jaxsbl.solvers.shared import step_shared
 
 _RUNNING = -1
 # A model with this many times the data's power can fit it only by terms that cancel.
-_CANCELLING = 16
+_CANCELLING = 4
 
 
 class Solution(NamedTuple):
