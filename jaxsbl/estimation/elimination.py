@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxsbl.estimation.pruning import gains_and_coupling, weakest
 from jaxsbl.linalg import abs2, adjoint, matmul, safe_divide, select, sequential_on_cpu
-from jaxsbl.model.evidence import cost_of, evaluate, optimality, traces, whiten_model
+from jaxsbl.model.evidence import evaluate, optimality, whiten_model
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.driver import Solution, unsolved
 from jaxsbl.solvers.newton import dense_start
@@ -125,9 +125,8 @@ def _mackay_step(
     problem: Problem, parameters: Parameters, near: Array
 ) -> tuple[Solution, Parameters, Array]:
     """The evidence on the support, the next γ and noise, and the frame of Σ."""
-    whitener = whiten_model(problem, parameters, near)
-    (gamma, noise, rho), frame = parameters, whitener.matrix
-    s, q = traces(problem, frame, rho)
+    evidence = evaluate(problem, parameters, whiten_model(problem, parameters, near))
+    (gamma, noise, rho), (frame, cost, s, q) = parameters, evidence
 
     # The noise is one more block, whose atoms are the measured directions.
     noise_s = jnp.sum(abs2(frame) * problem.measured[:, None], (1, 2)) + problem.unlisted / noise
@@ -135,6 +134,5 @@ def _mackay_step(
     next_noise = problem.resolved(noise * safe_divide(noise_q, noise_s), noise)
 
     gap = jnp.maximum(optimality(gamma, s, q * (gamma > 0)), jnp.abs(next_noise / noise - 1).max())
-    cost = cost_of(problem, parameters, whitener)
     solution = unsolved(parameters).at(parameters, cost, gap, s, q)
-    return solution, Parameters(gamma * safe_divide(q, s), next_noise, rho), frame
+    return solution, Parameters(gamma * evidence.ratio, next_noise, rho), frame

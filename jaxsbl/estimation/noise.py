@@ -30,7 +30,7 @@ def estimate_noise(
     parameters: Parameters,
     is_covariance: bool,
     tol: ArrayLike,
-    joint: Solution | None = None,
+    joint: Solution | None,
 ) -> Array:
     """The noise of each bin. In ``parameters`` it is the data's mean power.
 

@@ -211,7 +211,7 @@ def _check_rho(prior: Blocks) -> Array | None:
 
 
 def _is_complex(array: Array) -> bool:
-    # These checks run in every direct call, and JAX's own would double their time.
+    # Quicker than JAX's test, and these checks run in every direct call.
     return array.dtype.kind == "c"
 
 

@@ -37,11 +37,11 @@ class Problem:
     """
 
     dictionary: Array
-    """The user's own, of shape (bins, sensors, atoms)."""
+    """Of shape (bins, sensors, atoms): the user's own, unless shortened or projected."""
     whitener: Array
     """Takes the dictionary to the frame of ``data``: (bins, sensors, sensors), or its diagonal."""
     data: Array
-    """A root of the whitened S, of shape (bins, sensors, at most sensors)."""
+    """A root of the whitened S, no wider than it is tall; for a posterior, the snapshots."""
     size: int = field(metadata={"static": True})
     snapshots: float = field(metadata={"static": True})
     learn_rho: bool = field(default=False, metadata={"static": True})
