@@ -24,7 +24,8 @@ from jaxsbl.linalg import (
     select,
     solve_positive,
 )
-from jaxsbl.model.evidence import cost_of, whiten_model
+from jaxsbl.model.evidence import cost_of
+from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE
 

@@ -9,7 +9,8 @@ from jax import Array, lax
 from jaxsbl.doa.refinement import Refined, Scene, Sources, refine
 from jaxsbl.estimation.pruning import gains_and_coupling, weakest
 from jaxsbl.linalg import abs2, principal_axes, safe_divide, select
-from jaxsbl.model.evidence import scan, whiten_model
+from jaxsbl.model.evidence import scan
+from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.problem import Parameters
 from jaxsbl.solvers.driver import minimize
 from jaxsbl.solvers.newton import Newton
@@ -125,8 +126,9 @@ def _grid_peaks(scene: Scene, places: int) -> Sources:
 
 def _drop(scene: Scene, sources: Sources, price: Array) -> Sources:
     """Without the weakest source, and without others that are both negligible and on their own."""
-    model = scene.at(sources)
-    gains, coupled = gains_and_coupling(*model, whiten_model(*model).matrix)
+    problem, parameters = scene.at(sources)
+    frame = whiten_model(problem, parameters).matrix
+    gains, coupled = gains_and_coupling(problem.whitened(frame), parameters)
     order = jnp.where(sources.present, jnp.minimum(gains, 1e30), jnp.inf)
     dropped = weakest(gains, coupled, gains < price / 2).at[order.argmin()].set(True)
     # What they explained goes to the noise, which could be slow to grow back from near zero.
@@ -138,7 +140,7 @@ def _drop(scene: Scene, sources: Sources, price: Array) -> Sources:
 
 def _add(scene: Scene, sources: Sources) -> Sources:
     """With one more source, at the grid point that gains most."""
-    s, q = scan(scene.problem, whiten_model(*scene.at(sources)).matrix, None)
+    s, q = scan(scene.problem.whitened(whiten_model(*scene.at(sources)).matrix), None)
     ratio = safe_divide(q, s)
     point, place = ratio.argmax(), sources.present.argmin()
     log_power = jnp.log(jnp.maximum(ratio[point] - 1, 1e-3) / jnp.where(s > 0, s, 1)[point])

@@ -25,7 +25,7 @@ from jaxsbl.linalg import (
     principal_axes,
     safe_divide,
 )
-from jaxsbl.model.evidence import whiten_model
+from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.inputs import Covariance, Data, Inputs, as_array, check_data, check_inputs
 from jaxsbl.model.priors import Blocks
 from jaxsbl.model.scaling import ZERO_NOISE, Scaled, scale

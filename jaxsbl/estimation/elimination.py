@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxsbl.estimation.pruning import gains_and_coupling, weakest
 from jaxsbl.linalg import abs2, adjoint, matmul, safe_divide, select, sequential_on_cpu
-from jaxsbl.model.evidence import evaluate, optimality, whiten_model
+from jaxsbl.model.evidence import evaluate, optimality
+from jaxsbl.model.frames import View, refine_view, view_in
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.driver import Solution, unsolved
 from jaxsbl.solvers.newton import dense_start
@@ -98,14 +99,15 @@ def _eliminate(
     prices = np.append(0, np.cumsum(_PRICE + np.log((problem.blocks - counts) / (counts + 1))))
 
     def advance(carry: tuple) -> tuple:
-        best, parameters, frame, steps, _ = carry
-        solution, moved, frame = _mackay_step(leaders, parameters, frame)
+        best, parameters, view, steps, _ = carry
+        view = refine_view(leaders, parameters, view)
+        solution, moved = _mackay_step(leaders, parameters, view)
         count, evidence = jnp.count_nonzero(parameters.gamma), -problem.nats * solution.cost
         model = _Model(best.blocks, solution, evidence - jnp.asarray(prices, evidence.dtype)[count])
         best = select(polishing | (model.score > best.score), model, best)
 
         def drop() -> tuple:
-            gains, coupled = gains_and_coupling(leaders, parameters, frame)
+            gains, coupled = gains_and_coupling(view.of(leaders), parameters)
             cut = jnp.maximum(jnp.sort(gains)[(_DROPPED * count).astype(int)], 0)
             dropped = weakest(gains, coupled, (gains <= cut) & (gains < jnp.inf))
             # Fewer blocks fit no better, and at most are named for free.
@@ -115,18 +117,18 @@ def _eliminate(
         polished = polishing & ((solution.optimality <= tol) | (steps >= _POLISHING_STEPS))
         ready = ~polishing & ((solution.optimality < _SETTLED) | (steps >= _STEPS_PER_DROP))
         parameters, steps, done = lax.cond(ready, drop, lambda: (moved, steps + 1, polished))
-        return best, parameters, frame, steps, done
+        return best, parameters, view, steps, done
 
-    carry = best, start, problem.identity, 1, False
+    carry = best, start, view_in(leaders), 1, False
     return lax.while_loop(lambda carry: ~carry[-1], advance, carry)[0]
 
 
 def _mackay_step(
-    problem: Problem, parameters: Parameters, near: Array
-) -> tuple[Solution, Parameters, Array]:
-    """The evidence on the support, the next γ and noise, and the frame of Σ."""
-    evidence = evaluate(problem, parameters, whiten_model(problem, parameters, near))
-    (gamma, noise, rho), (frame, cost, s, q) = parameters, evidence
+    problem: Problem, parameters: Parameters, view: View
+) -> tuple[Solution, Parameters]:
+    """The evidence on the support, and the next γ and noise."""
+    evidence, frame = evaluate(problem, parameters, view), view.frame
+    (gamma, noise, rho), (_, cost, s, q) = parameters, evidence
 
     # The noise is one more block, whose atoms are the measured directions.
     noise_s = jnp.sum(abs2(frame) * problem.measured[:, None], (1, 2)) + problem.unlisted / noise
@@ -135,4 +137,4 @@ def _mackay_step(
 
     gap = jnp.maximum(optimality(gamma, s, q * (gamma > 0)), jnp.abs(next_noise / noise - 1).max())
     solution = unsolved(parameters).at(parameters, cost, gap, s, q)
-    return solution, Parameters(gamma * evidence.ratio, next_noise, rho), frame
+    return solution, Parameters(gamma * evidence.ratio, next_noise, rho)

@@ -28,7 +28,8 @@ from jaxsbl.linalg import (
     solve_positive,
 )
 from jaxsbl.model.curvature import curvature
-from jaxsbl.model.evidence import cost_of, in_support, whiten_model
+from jaxsbl.model.evidence import cost_of, in_support
+from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import is_invalid
 from jaxsbl.solvers.driver import Solution

@@ -20,7 +20,8 @@ from jaxsbl.linalg import (
     sequential_on_cpu,
     span_basis,
 )
-from jaxsbl.model.evidence import cost_of, whiten_model
+from jaxsbl.model.evidence import cost_of
+from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.inputs import (
     Covariance,
     Data,

@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 
 from jaxsbl.linalg import abs2, adjoint, cholesky_solve, diagonal, gram, identity_like, matmul
 from jaxsbl.model.curvature import coherence
-from jaxsbl.model.evidence import in_support, whiten_model
+from jaxsbl.model.evidence import in_support
+from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
 from jaxsbl.solvers.driver import Solution, minimize
@@ -43,7 +44,7 @@ def prune(problem: Problem, solution: Solution, tol: ArrayLike, capacity: int) -
         kept = leaders.mask(parameters.gamma > 0)
         refit = minimize(Newton(tol), kept, parameters)
         frame = whiten_model(kept, refit.parameters).matrix
-        gains, coupled = gains_and_coupling(kept, refit.parameters, frame)
+        gains, coupled = gains_and_coupling(kept.whitened(frame), refit.parameters)
         dropped = weakest(gains, coupled, gains < threshold)
         gamma = jnp.where(dropped, 0, refit.parameters.gamma)
         return refit._replace(parameters=refit.parameters._replace(gamma=gamma)), dropped.any()
@@ -75,13 +76,14 @@ def prune(problem: Problem, solution: Solution, tol: ArrayLike, capacity: int) -
     )
 
 
-def gains_and_coupling(
-    problem: Problem, parameters: Parameters, frame: Array
-) -> tuple[Array, Array]:
-    """The log-evidence lost by dropping each block (inf off the support), and who is coupled."""
-    columns = problem.columns(frame, parameters.rho) * problem.per_atom(jnp.sqrt(parameters.gamma))
-    rows = adjoint(columns).reshape(len(frame), problem.blocks, problem.size, problem.sensors)
-    projections = matmul(adjoint(columns), matmul(frame, problem.data))
+def gains_and_coupling(problem: Problem, parameters: Parameters) -> tuple[Array, Array]:
+    """The log-evidence lost by dropping each block (inf off the support), and who is coupled.
+
+    The problem is whitened by Σ.
+    """
+    columns = problem.columns(None, parameters.rho) * problem.per_atom(jnp.sqrt(parameters.gamma))
+    rows = adjoint(columns).reshape(len(columns), problem.blocks, problem.size, problem.sensors)
+    projections = matmul(adjoint(columns), problem.data)
     leverage = gram(rows)
     factor, residuals = cholesky_solve(
         identity_like(leverage) - leverage, projections.reshape(*rows.shape[:3], -1)

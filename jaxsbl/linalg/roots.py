@@ -85,10 +85,14 @@ def cholesky_whitener(matrix: Array) -> Whitener:
     return Whitener(inverse, 2 * jnp.sum(jnp.log(diagonal(factor)), axis=-1))
 
 
+def inflation(matrix: Array, whitener: Array) -> Array:
+    """The diagonal of M times that of M⁻¹: how much each row magnifies rounding."""
+    return diagonal(matrix) * abs2(whitener).sum(axis=-2)
+
+
 def is_well_conditioned(matrix: Array, whitener: Array) -> Array:
     """Whether rounding in the matrices leaves their whiteners most of their digits."""
-    inflation = diagonal(matrix) * abs2(whitener).sum(axis=-2)
-    return jnp.all(inflation <= epsilon(matrix) ** -0.25, axis=-1)
+    return jnp.all(inflation(matrix, whitener) <= epsilon(matrix) ** -0.25, axis=-1)
 
 
 @jax.custom_jvp

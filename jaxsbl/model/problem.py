@@ -158,4 +158,4 @@ class Problem:
     def whitened(self, frame: Array) -> "Problem":
         """The problem in γ alone whose unit noise is the covariance that ``frame`` whitens."""
         whitener, data = self.transform(frame), matmul(frame, self.data)
-        return Problem(self.dictionary, whitener, data, self.size, self.snapshots)
+        return replace(self, whitener=whitener, data=data, learn_rho=False, learn_noise=False)

@@ -20,9 +20,14 @@ def tile_size(problem: Problem) -> int:
     return -(-_TILE_ATOMS // problem.size)
 
 
+def is_large(problem: Problem) -> bool:
+    """Whether a copy of the dictionary is worth avoiding."""
+    return problem.blocks > 4 * tile_size(problem)
+
+
 def needs_tiles(problem: Problem) -> bool:
     """Whether `over_tiles` pays."""
-    return problem.blocks > 4 * tile_size(problem) and not is_sharded(problem.dictionary)
+    return is_large(problem) and not is_sharded(problem.dictionary)
 
 
 def over_tiles(function: Callable[[Problem, Array], R], problem: Problem) -> R:

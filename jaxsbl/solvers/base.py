@@ -81,7 +81,7 @@ class Solver(ABC):
         """The first γ. The one in ``parameters`` is the user's if ``given``, and otherwise 0."""
         if given:
             return parameters.gamma
-        strengths, _ = scan(problem, problem.identity, parameters.rho)
+        strengths, _ = scan(problem, parameters.rho)
         return uniform_gamma(problem, parameters, strengths)
 
     def admit(self, scaled: Scaled) -> Scaled:

@@ -9,7 +9,8 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxsbl.linalg import abs2, diagonal, epsilon, safe_divide
-from jaxsbl.model.evidence import evaluate, optimality, whiten_model
+from jaxsbl.model.evidence import evaluate, optimality
+from jaxsbl.model.frames import View, refine_view, view_in
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
 from jaxsbl.solvers.base import Solver
@@ -54,27 +55,27 @@ def unsolved(start: Parameters) -> Solution:
 def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
     """Step until the optimality meets the tolerance, the steps run out, or nothing moves."""
 
-    def advance(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
-        solution, frame = carry
+    def advance(carry: tuple[Solution, View]) -> tuple[Solution, View]:
+        solution, view = carry
         parameters = solution.parameters
-        whitener = whiten_model(problem, parameters, frame)
+        view = refine_view(problem, parameters, view)
         exhausted = solution.steps >= solver.max_steps
         shared_gap = jnp.zeros_like(solution.optimality)
         if problem.learn_rho:
             tol = jnp.where(exhausted | solver.updates_rho, jnp.inf, solver.tol)
-            parameters, whitener, shared_gap = step_shared(problem, parameters, whitener, tol)
+            parameters, view, shared_gap = step_shared(problem, parameters, view, tol)
 
-        evidence = evaluate(problem, parameters, whitener)
+        evidence = evaluate(problem, parameters, view)
         gap = jnp.maximum(optimality(parameters.gamma, evidence.s, evidence.q), shared_gap)
         here = solution.at(parameters, evidence.cost, gap, evidence.s, evidence.q)
         update = partial(solver.update, problem, parameters, evidence)
         # The frame is triangular, so its diagonal gives the pivots of Σ.
-        pivots, powers = diagonal(evidence.frame) ** -2, abs2(problem.data).sum(axis=-1)
+        pivots, powers = diagonal(view.frame) ** -2, abs2(problem.data).sum(axis=-1)
         excess = safe_divide(pivots.max(axis=-1), powers.max(axis=-1))
         rounding = cancellation(problem, excess, parameters.noise)
-        return step_unless_done(solver, solution, here, rounding, update), evidence.frame
+        return step_unless_done(solver, solution, here, rounding, update), view
 
-    first = unsolved(start), problem.identity
+    first = unsolved(start), view_in(problem)
     return lax.while_loop(lambda carry: ~carry[0].ended, advance, first)[0]
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg import diagonal, gram, inner, matmul
+from jaxsbl.linalg import diagonal, inner, matmul
 from jaxsbl.model.evidence import Evidence
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Scaled
@@ -79,8 +79,8 @@ class KCSBL(SplittingSolver):
         return super().admit(scaled)
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
-        rows, hidden = self.split(problem, parameters, evidence.frame)
-        outer = _Outer(gram(rows), matmul(rows, hidden), matmul(evidence.frame, problem.data))
+        parts = self.split(problem, parameters, evidence.view)
+        outer = _Outer(parts.information, parts.observed, matmul(evidence.frame, problem.data))
         rho = jnp.zeros_like(evidence.cost) if parameters.rho is None else parameters.rho
 
         def inner_step(_: Array, moments: _Moments) -> _Moments:

@@ -5,14 +5,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import abs2, adjoint, matmul, safe_divide
-from jaxsbl.model.evidence import (
-    Evidence,
-    in_support,
-    optimality,
-    rough_frame,
-    whiten_model,
-    whitened_traces,
-)
+from jaxsbl.model.evidence import Evidence, in_support, optimality, whitened_traces
+from jaxsbl.model.frames import rough_frame, whiten_model
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.base import Solver, pytree, uniform_gamma
 from jaxsbl.solvers.descent import descend
@@ -74,8 +68,8 @@ class Newton(Solver):
             gap = optimality(parameters.gamma, evidence.s, evidence.q)
             final = everything and not problem.learn_rho
             tol = self.tol / 2 if final else inner_tolerance(self, gap)
-            columns = problem.take(blocks).columns(evidence.frame, parameters.rho)
-            data = matmul(evidence.frame, problem.data)
+            working = evidence.view.of(problem).take(blocks)
+            columns, data = working.columns(None, parameters.rho), working.data
             gamma = descend(
                 problem, columns, data, parameters.gamma[blocks], tol, STEPS_PER_WORKING_SET
             )

@@ -33,7 +33,7 @@ class PCSBL(SplittingSolver):
         return super().admit(scaled).refuse_if(rho is not None and rho != 0, Status.BAD_RHO)
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
-        parts = self.split(problem, parameters, evidence.frame)
+        parts = self.split(problem, parameters, evidence.view)
         means = jax.vmap(_posterior_mean, in_axes=1, out_axes=1)(parts)
         # Over the prior of t_m, the variance of x_m and the square of its mean add up to 1.
         added = surplus(means, means, matmul(evidence.frame, problem.data)) / len(means)
@@ -42,11 +42,11 @@ class PCSBL(SplittingSolver):
 
 def _posterior_mean(part: Parts) -> Array:
     """E[x_m | t_m] for each column of t_m, by inverting the smaller of two matrices."""
-    rows, hidden = part
+    rows, hidden, information, observed = part
 
     def invert(overlap: Array) -> Array:
         return invert_positive(identity_like(overlap) + overlap)
 
     if rows.shape[-2] <= rows.shape[-1]:
-        return matmul(matmul(invert(gram(rows)), rows), hidden)
+        return matmul(invert(information), observed)
     return matmul(rows, matmul(invert(gram(adjoint(rows))), hidden))

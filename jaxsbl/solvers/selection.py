@@ -70,7 +70,7 @@ def choose_working_set(problem: Problem, parameters: Parameters, evidence: Evide
     candidates = largest(jnp.where(active, -jnp.inf, excess), min(2 * size, problem.blocks))
     entering = ~active[candidates] & (excess[candidates] > 0)
     if problem.blocks > 2 * size:
-        columns = problem.take(candidates).columns(evidence.frame, parameters.rho)
+        columns = evidence.view.of(problem).take(candidates).columns(None, parameters.rho)
         entering &= ~jnp.tril(coherence(columns, problem.size) > _TWINS, -1).any(axis=1)
 
     # A support too large for the set takes turns, least stationary first, and always leaves room.

@@ -9,7 +9,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import (
-    Whitener,
     abs2,
     adjoint,
     cholesky_whitener,
@@ -22,7 +21,7 @@ from jaxsbl.linalg import (
     select,
     solve_positive,
 )
-from jaxsbl.model.evidence import covariance_of_support, sum_over_support
+from jaxsbl.model.frames import View, covariance, sum_over_support, view_in
 from jaxsbl.model.priors import correlation_derivatives, mix_blocks
 from jaxsbl.model.problem import Parameters, Problem
 
@@ -42,13 +41,13 @@ def is_free(gradient: Array, lower: Array, upper: Array) -> Array:
 
 
 def step_shared(
-    problem: Problem, parameters: Parameters, whitener: Whitener, tol: ArrayLike
-) -> tuple[Parameters, Whitener, Array]:
+    problem: Problem, parameters: Parameters, view: View, tol: ArrayLike
+) -> tuple[Parameters, View, Array]:
     """Step if the distance from stationarity exceeds ``tol``. Returns that distance too."""
     gamma, noise, rho = parameters
     assert rho is not None
-    data = matmul(whitener.matrix, problem.data)
-    gradient, fisher, hessian = _derivatives(problem, gamma, noise, rho, whitener.matrix, data)
+    whitened = view.of(problem)
+    gradient, fisher, hessian = _derivatives(whitened, gamma, noise, rho, view.frame)
     lower, upper = jnp.array([(0, jnp.inf), rho_bounds(rho)], rho.dtype).T
     free = is_free(gradient, lower, upper) & (diagonal(fisher) > 0)
     gradient = jnp.where(free, gradient, 0)
@@ -66,25 +65,25 @@ def step_shared(
         factors = jnp.where(free, jnp.clip(1 + step * 0.5 ** carry[2], lower, upper), 1)
         moved_rho = jnp.clip(rho + (1 - rho) * (1 - factors[1]), 0, LARGEST_RHO)
         trial = Parameters(gamma * factors[0], noise, moved_rho)
-        change = cholesky_whitener(covariance_of_support(problem, trial, whitener.matrix))
+        change = cholesky_whitener(covariance(problem, trial, view))
+        data = whitened.data
         misfit = jnp.sum(abs2(matmul(change.matrix, data)) - abs2(data))
         rounding = 4 * epsilon(data) * (jnp.sum(abs2(data)) + jnp.sum(problem.measured))
         lower_cost = jnp.sum(change.log_det) + misfit < rounding
-        moved = Whitener(matmul(change.matrix, whitener.matrix), whitener.log_det + change.log_det)
-        best = select(lower_cost, (trial, moved), carry[0])
+        best = select(lower_cost, (trial, matmul(change.matrix, view.frame)), carry[0])
         return best, ~lower_cost, carry[2] + 1
 
-    carry = (parameters, whitener), gap > tol, 0
+    carry = (parameters, view.frame), gap > tol, 0
     best, _, _ = lax.while_loop(lambda carry: carry[1] & (carry[2] < _MAX_HALVINGS), halve, carry)
-    return *best, gap
+    return best[0], view_in(problem, best[1]), gap
 
 
 def _derivatives(
-    problem: Problem, gamma: Array, noise: Array, rho: Array, frame: Array, data: Array
+    whitened: Problem, gamma: Array, noise: Array, rho: Array, frame: Array
 ) -> tuple[Array, Array, Array]:
     """The gradient, Fisher information and Hessian in the factors on γ and on 1 − ρ."""
     signal = (identity_like(frame) - noise[:, None, None] * gram(frame)) * jnp.any(gamma > 0)
-    slope, bend = _rho_terms(problem, gamma, rho, frame)
+    data, (slope, bend) = whitened.data, _rho_terms(whitened, gamma, rho)
 
     def pairs(matrices: list[Array]) -> Array:
         return jnp.array([[inner(a, b).sum() for a in matrices] for b in matrices])
@@ -98,13 +97,13 @@ def _derivatives(
     return gradient, fisher, hessian.at[1, 1].add(cost_change(bend))
 
 
-def _rho_terms(problem: Problem, gamma: Array, rho: Array, frame: Array) -> Array:
+def _rho_terms(problem: Problem, gamma: Array, rho: Array) -> Array:
     """The first and second derivatives of the whitened Σ in the factor on 1 − ρ."""
     first, second = correlation_derivatives(problem.size, rho)
 
     def term(part: Problem, gamma: Array) -> Array:
-        columns = part.columns(frame, None)
+        columns = part.columns(None, None)
         mixed = [mix_blocks(columns, c) for c in ((rho - 1) * first, (rho - 1) ** 2 * second)]
         return jnp.stack([matmul(m * part.per_atom(gamma), adjoint(columns)) for m in mixed])
 
-    return sum_over_support(problem, gamma, term, jnp.zeros((2, *frame.shape), frame.dtype))
+    return sum_over_support(problem, gamma, term, jnp.zeros_like(jnp.stack([problem.identity] * 2)))

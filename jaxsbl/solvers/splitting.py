@@ -16,9 +16,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import adjoint, inner, matmul, safe_sqrt
+from jaxsbl.linalg import adjoint, gram, inner, matmul, safe_sqrt
+from jaxsbl.model.frames import View
 from jaxsbl.model.inputs import as_real
-from jaxsbl.model.priors import correlation, mix_blocks
+from jaxsbl.model.priors import correlation
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Scaled
 from jaxsbl.model.status import Status
@@ -32,6 +33,10 @@ class Parts(NamedTuple):
     """Φ_mᴴ, of shape (…, blocks, sensors)."""
     hidden: Array
     """V_m, of shape (…, sensors, sensors)."""
+    information: Array
+    """Φ_mᴴ Φ_m."""
+    observed: Array
+    """Φ_mᴴ V_m, found without V_m."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class SplittingSolver(Solver):
             raise ValueError(f"shares must have shape ({problem.size},), not {shares.shape}")
         return shares.astype(dtype)
 
-    def split(self, problem: Problem, parameters: Parameters, frame: Array) -> Parts:
+    def split(self, problem: Problem, parameters: Parameters, view: View) -> Parts:
         """The E-step in t."""
         deviations = problem.per_atom(safe_sqrt(parameters.gamma))
         noise = parameters.noise[:, None, None, None] * self.noise_shares(problem)[:, None, None]
@@ -67,11 +72,15 @@ class SplittingSolver(Solver):
             return rows.reshape(len(rows), problem.blocks, problem.size, -1).swapaxes(1, 2)
 
         rows = by_entry(problem.columns(None, None)) / jnp.sqrt(noise)
-        columns = problem.columns(frame, None)
+        whitened = by_entry(view.of(problem).columns(None, None))
+        # Cov(x_m, T y) and Cov(n_m, T y).
+        from_signal, from_noise = whitened, jnp.sqrt(noise) * adjoint(view.frame)[:, None]
         if parameters.rho is not None:
-            columns = mix_blocks(columns, correlation(problem.size, parameters.rho))
-        from_noise = jnp.sqrt(noise) * adjoint(frame)[:, None]
-        return Parts(rows, from_noise + matmul(adjoint(rows), by_entry(columns)))
+            entries = whitened.reshape(len(rows), problem.size, -1)
+            mixed = matmul(correlation(problem.size, parameters.rho), entries)
+            from_signal = mixed.reshape(rows.shape)
+        hidden, information = matmul(adjoint(rows), from_signal) + from_noise, gram(rows)
+        return Parts(rows, hidden, information, matmul(information, from_signal) + whitened)
 
 
 def surplus(a: Array, b: Array, data: Array) -> Array:
