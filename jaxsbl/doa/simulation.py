@@ -21,6 +21,7 @@ from jaxsbl.linalg import (
     matmul,
     pseudo_inverse,
     safe_sqrt,
+    times_adjoint,
 )
 from jaxsbl.model.inputs import as_real
 from jaxsbl.model.status import Status, checked, first_fault
@@ -144,7 +145,7 @@ def _cramer_rao(scene: _Scene, snapshots: Array, angles: int) -> tuple[Array, Ar
     passed = identity_like(reach) - scene.noise * invert_positive(
         reach + scene.noise * identity_like(reach)
     )
-    weights = jnp.tile(matmul(root, matmul(passed, adjoint(root))), (angles, angles))
+    weights = jnp.tile(matmul(root, times_adjoint(passed, root)), (angles, angles))
     fisher = 2 * snapshots / scene.noise * inner(gram(adjoint(slopes)), weights)
     variances = diagonal(invert_positive(fisher)).reshape(angles, -1).sum(axis=0)
     status = first_fault((scene.status != 0, scene.status), (~(snapshots > 0), Status.BAD_SCENE))

@@ -19,6 +19,7 @@ from jaxsbl.linalg import (
     matvec,
     sequential_on_cpu,
     span_basis,
+    times_adjoint,
 )
 from jaxsbl.model.evidence import cost_of
 from jaxsbl.model.frames import whiten_model
@@ -184,7 +185,7 @@ def _model_covariance(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
     weighted, _ = wiener(
         problem, parameters._replace(gamma=units.user_gamma(parameters.gamma)), atoms
     )
-    signal = matmul(weighted, adjoint(atoms))
+    signal = times_adjoint(weighted, atoms)
     noise = units.user_noise(parameters.noise)
     if noise.ndim < 3:
         noise = noise.reshape(len(noise), -1, 1) * identity_like(signal)

@@ -18,6 +18,7 @@ from jaxsbl.linalg.products import (
     safe_divide,
     safe_sqrt,
     select,
+    times_adjoint,
 )
 from jaxsbl.linalg.roots import (
     Spectrum,
@@ -81,4 +82,5 @@ __all__ = [
     "solve_positive",
     "span_basis",
     "tail_projector",
+    "times_adjoint",
 ]

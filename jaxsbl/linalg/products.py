@@ -10,24 +10,34 @@ from jax.typing import ArrayLike
 
 T = TypeVar("T")
 
-# A GPU would otherwise round float32 factors to 10 bits.
-_matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-
 # From this many columns, XLA's CPU kernel for a product and a sum is far slower than two products.
 _WIDE = 2048
 
 
 def matmul(a: Array, b: Array) -> Array:
     """The matrix product, at full precision on every device."""
+    return _product(a, b, "kj")
+
+
+def times_adjoint(a: Array, b: Array) -> Array:
+    """A Bᴴ. On a CPU, forming Bᴴ can take half as long as the product."""
+    return _product(a, b.conj(), "jk")
+
+
+@partial(jax.jit, static_argnums=2, inline=True)
+def _product(a: Array, b: Array, axes: str) -> Array:
+    """Σ_k a_ik b, where ``axes`` names the last two axes of b."""
+    # A GPU would otherwise round float32 factors to 10 bits.
+    contract = partial(jnp.einsum, f"...ik,...{axes}->...ij", precision=lax.Precision.HIGHEST)
     if not (jnp.iscomplexobj(a) and jnp.iscomplexobj(b)):
-        return _matmul(a, b)
+        return contract(a, b)
     # XLA's CPU kernels run one real product of twice the size faster than a complex one.
-    rows, columns = a.shape[-2], b.shape[-1]
-    parts = _matmul(jnp.concatenate([a.real, a.imag], -2), jnp.concatenate([b.real, b.imag], -1))
-    upper, lower = parts[..., :rows, :], parts[..., rows:, :]
-    return lax.complex(
-        upper[..., :columns] - lower[..., columns:], upper[..., columns:] + lower[..., :columns]
+    parts = contract(
+        jnp.concatenate([a.real, a.imag], -2),
+        jnp.concatenate([b.real, b.imag], axes.index("j") - 2),
     )
+    (rr, ri), (ir, ii) = (jnp.split(half, 2, axis=-1) for half in jnp.split(parts, 2, axis=-2))
+    return lax.complex(rr - ii, ri + ir)
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
@@ -42,7 +52,7 @@ def adjoint(a: Array) -> Array:
 
 def gram(a: Array) -> Array:
     """A Aᴴ."""
-    return matmul(a, adjoint(a))
+    return times_adjoint(a, a)
 
 
 def inner(a: Array, b: Array) -> Array:

@@ -23,6 +23,7 @@ from jaxsbl.linalg.products import (
     matmul,
     safe_divide,
     safe_sqrt,
+    times_adjoint,
 )
 
 _GRAM_TILE = 1024
@@ -104,7 +105,7 @@ def follow_whitener(whitener: Whitener, matrix: Array) -> Whitener:
 @follow_whitener.defjvp
 def _whitener_jvp(primals: tuple, tangents: tuple) -> tuple[Whitener, Whitener]:
     whitener = follow_whitener(*primals)
-    change = matmul(whitener.matrix, matmul(tangents[1], adjoint(whitener.matrix)))
+    change = matmul(whitener.matrix, times_adjoint(tangents[1], whitener.matrix))
     return whitener, Whitener(-0.5 * matmul(change, whitener.matrix), diagonal(change).sum(-1))
 
 
@@ -224,4 +225,4 @@ def _projector_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         side[..., None] - side[..., None, :], values[..., None] - values[..., None, :]
     )
     change = slopes * matmul(adjoint(vectors), matmul(tangents[0], vectors))
-    return tail_projector(*primals), matmul(vectors, matmul(change, adjoint(vectors)))
+    return tail_projector(*primals), matmul(vectors, times_adjoint(change, vectors))

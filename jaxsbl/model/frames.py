@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 
 from jaxsbl.linalg import (
     Whitener,
-    adjoint,
     cholesky_whitener,
     diagonal,
     epsilon,
@@ -20,6 +19,7 @@ from jaxsbl.linalg import (
     inflation,
     is_well_conditioned,
     matmul,
+    times_adjoint,
 )
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.tiling import is_large
@@ -110,7 +110,7 @@ def _noise_term(parameters: Parameters, view: View) -> Array:
 
 def _signal_term(problem: Problem, parameters: Parameters) -> Array:
     columns = problem.columns(None, parameters.rho)
-    return matmul(columns * problem.per_atom(parameters.gamma), adjoint(columns))
+    return times_adjoint(columns * problem.per_atom(parameters.gamma), columns)
 
 
 def sum_over_support(

@@ -17,6 +17,7 @@ from jaxsbl.linalg import (
     matmul,
     safe_divide,
     safe_sqrt,
+    times_adjoint,
 )
 
 # Relative asymmetry, or negative eigenvalue, that rounding can explain even in single precision.
@@ -42,7 +43,7 @@ def whiten_covariance(covariance: Array, spectrum: Spectrum) -> Whitener:
     # the range. Projecting first matters to a dictionary that was not projected with the data.
     null = _null_basis(spectrum)
     whitener = spectrum.whitener()
-    whitener -= matmul(matmul(whitener, null), adjoint(null))
+    whitener -= times_adjoint(matmul(whitener, null), null)
 
     # What turns the determinant of the equilibrated range into the pseudo-determinant.
     overlap = gram(adjoint(spectrum.deviations[..., None] * null))
@@ -60,7 +61,7 @@ def _null_basis(spectrum: Spectrum) -> Array:
     smallest = jnp.min(spectrum.deviations, where=spectrum.deviations > 0, initial=1)
     span = projector * safe_divide(smallest, spectrum.deviations)[..., None]
     overlap = correlation_spectrum(gram(adjoint(span)), spectrum.rounding)
-    return matmul(span, adjoint(overlap.whitener()))
+    return times_adjoint(span, overlap.whitener())
 
 
 def stored_precision(matrix: Array) -> Array:

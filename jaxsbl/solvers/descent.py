@@ -25,6 +25,7 @@ from jaxsbl.linalg import (
     safe_sqrt,
     select,
     solve_positive,
+    times_adjoint,
 )
 from jaxsbl.model.curvature import curvature
 from jaxsbl.model.evidence import optimality
@@ -103,7 +104,7 @@ def _point(problem: Problem, gamma: Array, columns: Array, data: Array) -> _Poin
 
 def _move(problem: Problem, point: _Point, step: Array) -> tuple[_Point, Array]:
     """The point after a step, and the change in cost."""
-    addition = matmul(point.columns * problem.per_atom(step), adjoint(point.columns))
+    addition = times_adjoint(point.columns * problem.per_atom(step), point.columns)
     both = jnp.concatenate([point.columns, point.data], axis=-1)
     factor, both = cholesky_solve(identity_like(addition) + addition, both)
     moved = _point(problem, point.gamma + step, *jnp.split(both, point.columns.shape[-1:], axis=-1))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import adjoint, gram, invert_positive, matmul, safe_sqrt
+from jaxsbl.linalg import adjoint, gram, invert_positive, matmul, safe_sqrt, times_adjoint
 from jaxsbl.model.inputs import as_array, as_real, check_data, working_dtype
 from jaxsbl.model.status import Status, checked, first_fault
 
@@ -130,7 +130,7 @@ def smooth_covariances(information: Array, gamma: Array, rho: Array) -> Covarian
     def backward(later: Array, step: tuple) -> tuple[Array, tuple]:
         filtered, next_inverse = step
         gain = rho * matmul(filtered, next_inverse)
-        lag_one = matmul(later, adjoint(gain))
+        lag_one = times_adjoint(later, gain)
         smoothed = filtered + matmul(gain, lag_one - rho * filtered)
         return smoothed, (smoothed, lag_one)
 

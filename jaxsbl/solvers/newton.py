@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, adjoint, matmul, safe_divide
+from jaxsbl.linalg import abs2, matmul, safe_divide, times_adjoint
 from jaxsbl.model.evidence import Evidence, in_support, optimality, whitened_traces
 from jaxsbl.model.frames import rough_frame, whiten_model
 from jaxsbl.model.problem import Parameters, Problem
@@ -104,12 +104,11 @@ def dense_start(
     """The leading blocks after a few rough steps of MacKay's rule, from γ plus a uniform floor."""
     columns = problem.columns(None, parameters.rho)
     noise = parameters.noise[:, None, None] * problem.identity
-    rows = adjoint(columns)
     uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
 
     def step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         gamma, floor = carry[0] + carry[1], carry[1]
-        signal = matmul(columns * problem.per_atom(gamma), rows)
+        signal = times_adjoint(columns * problem.per_atom(gamma), columns)
         frame = rough_frame(noise + signal)
         s, q = whitened_traces(problem, matmul(frame, columns), matmul(frame, problem.data))
         return gamma * safe_divide(q, s), floor * decay, gamma * q * in_support(gamma, s, q)

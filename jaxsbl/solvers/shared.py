@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 
 from jaxsbl.linalg import (
     abs2,
-    adjoint,
     cholesky_whitener,
     diagonal,
     epsilon,
@@ -20,6 +19,7 @@ from jaxsbl.linalg import (
     matmul,
     select,
     solve_positive,
+    times_adjoint,
 )
 from jaxsbl.model.frames import View, covariance, sum_over_support, view_in
 from jaxsbl.model.priors import correlation_derivatives, mix_blocks
@@ -104,6 +104,6 @@ def _rho_terms(problem: Problem, gamma: Array, rho: Array) -> Array:
     def term(part: Problem, gamma: Array) -> Array:
         columns = part.columns(None, None)
         mixed = [mix_blocks(columns, c) for c in ((rho - 1) * first, (rho - 1) ** 2 * second)]
-        return jnp.stack([matmul(m * part.per_atom(gamma), adjoint(columns)) for m in mixed])
+        return jnp.stack([times_adjoint(m * part.per_atom(gamma), columns) for m in mixed])
 
     return sum_over_support(problem, gamma, term, jnp.zeros_like(jnp.stack([problem.identity] * 2)))
