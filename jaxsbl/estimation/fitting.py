@@ -1,27 +1,22 @@
 """Fitting the variances: type-II maximum likelihood."""
 
-from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation import pruning
 from jaxsbl.estimation.implicit import differentiable, has_derivative, trusted_if
-from jaxsbl.estimation.noise import estimate_noise
 from jaxsbl.estimation.result import Fit
-from jaxsbl.linalg import entry_point, sequential_on_cpu
+from jaxsbl.estimation.routes import solve
+from jaxsbl.linalg import entry_point
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.priors import Blocks
-from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import scale
 from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
 from jaxsbl.solvers.base import Solver
-from jaxsbl.solvers.driver import Solution, minimize
 from jaxsbl.solvers.newton import Newton
-from jaxsbl.solvers.ridge import minimize_ridge
-from jaxsbl.solvers.selection import ridge_sizes, support_capacity
 
 # Data whose estimated noise is below this share of its power may pass for noiseless.
 _NOISELESS = 1e-4
@@ -94,24 +89,15 @@ def fit_inputs(
 
 @partial(entry_point, static="prune")
 def _fit(inputs: Inputs, solver: Solver, init: Array | None, prune: bool) -> Fit:
-    problem, given, units, fault = solver.admit(scale(inputs, init).shortened())
-    unresolved = jnp.any(2 * given.noise < problem.least_noise)
-    given = given._replace(noise=jnp.maximum(given.noise, unresolved * problem.least_noise))
-
-    # One attempt on a small support can give both the noise and the default solver's answer.
-    ridge, is_default = None, type(solver) is Newton
-    if ridge_sizes(problem) and (is_default or inputs.noise is None):
-        newton = solver if is_default else Newton(solver.tol)
-        joint = replace(problem, learn_noise=inputs.noise is None)
-        ridge = sequential_on_cpu(minimize_ridge)(newton, joint, given)
+    problem, start, units, fault = solver.admit(scale(inputs, init).shortened())
+    least = problem.least_noise
+    unresolved = jnp.any(2 * start.noise < least)
+    start = start._replace(noise=jnp.maximum(start.noise, unresolved * least))
+    given, solution = solve(inputs, solver, problem, start, init is not None)
     if inputs.noise is None:
-        noise = estimate_noise(problem, given, inputs.is_covariance, solver.tol, ridge)
-        coarse = problem.least_noise > _NOISELESS * given.noise
-        unresolved = jnp.any(coarse & (noise < 1.001 * problem.least_noise))
-        given = given._replace(noise=noise)
-
-    solve = sequential_on_cpu(partial(_solve, given=init is not None, prune=prune))
-    solution = solve(solver, problem, given, ridge if is_default else None)
+        unresolved = jnp.any((least > _NOISELESS * start.noise) & (given.noise < 1.001 * least))
+    if prune:
+        solution = pruning.prune(problem, solution, solver.tol)
     status = first_fault(
         (fault != 0, fault), (unresolved, Status.NEEDS_64_BITS), (True, solution.status)
     )
@@ -134,24 +120,3 @@ def _fit(inputs: Inputs, solver: Solver, init: Array | None, prune: bool) -> Fit
     return Fit(
         gamma, noise, rho, cost, optimality, solution.steps, status, inputs.size, inputs.snapshots
     )
-
-
-def _solve(
-    solver: Solver,
-    problem: Problem,
-    parameters: Parameters,
-    ridge: Solution | None,
-    *,
-    given: bool,
-    prune: bool,
-) -> Solution:
-    def finish(solution: Solution, capacity: int) -> Solution:
-        return pruning.prune(problem, solution, solver.tol, capacity) if prune else solution
-
-    def in_full() -> Solution:
-        start = parameters._replace(gamma=solver.start(problem, parameters, given))
-        return finish(minimize(solver, problem, start), support_capacity(problem))
-
-    if ridge is None:
-        return in_full()
-    return lax.cond(ridge.ended, partial(finish, ridge, ridge_sizes(problem)[-1]), in_full)

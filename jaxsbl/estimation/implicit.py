@@ -33,7 +33,8 @@ from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import is_invalid
 from jaxsbl.solvers.driver import Solution
-from jaxsbl.solvers.selection import ridge_sizes, support_capacity, working_size
+from jaxsbl.solvers.ridge import with_capacity
+from jaxsbl.solvers.selection import support_capacity, working_size
 from jaxsbl.solvers.shared import is_free, rho_bounds
 
 
@@ -41,13 +42,7 @@ def differentiable(
     problem: Problem, given: Parameters, solution: Solution
 ) -> tuple[Parameters, Array]:
     """The solution's parameters and cost, as functions of the problem and the noise and ρ given."""
-    follow = partial(_follow, support_capacity(problem))
-    if not (sizes := ridge_sizes(problem)):
-        return follow(problem, given, solution)
-    # Without checkpoints, each branch would store zeros for all that the other keeps.
-    branches = map(jax.checkpoint, (partial(_follow, sizes[-1]), follow))
-    few = jnp.count_nonzero(solution.parameters.gamma) <= sizes[-1]
-    return lax.cond(few, *branches, problem, given, solution)
+    return with_capacity(problem, solution.parameters.gamma, _follow, problem, given, solution)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -69,14 +64,11 @@ def _solution_jvp(capacity: int, primals: tuple, tangents: tuple) -> tuple[tuple
 
     # Each γ is measured in units of 1/s, which keeps the Hessian's entries near 1.
     unit = safe_divide(1, solution.s[blocks])
-    learned = ["rho"] * problem.learn_rho + ["noise"] * problem.learn_noise
-    shared, unravel = ravel_pytree([getattr(local, name) for name in learned])
-    shared = shared.astype(unit.dtype)
+    learned = "rho" if problem.learn_rho else "noise" if problem.learn_noise else None
+    shared, unravel = ravel_pytree(getattr(local, learned) if learned else unit[:0])
 
     def assemble(unknowns: Array, others: Parameters) -> Parameters:
-        values = (
-            dict(zip(learned, unravel(unknowns[len(blocks) :]), strict=True)) if learned else {}
-        )
+        values = {learned: unravel(unknowns[len(blocks) :])} if learned else {}
         return others._replace(gamma=unknowns[: len(blocks)] * unit, **values)
 
     def local_cost(unknowns: Array, leaders: Problem, others: Parameters) -> Array:

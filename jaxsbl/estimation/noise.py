@@ -15,7 +15,7 @@ from jaxsbl.estimation.elimination import significant_model
 from jaxsbl.estimation.implicit import differentiable
 from jaxsbl.estimation.pruning import leading_blocks
 from jaxsbl.estimation.subspace import eigenvalue_rounding, split_subspaces, tail_noise
-from jaxsbl.linalg import select
+from jaxsbl.linalg import abs2, select
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.driver import Solution
 
@@ -48,6 +48,18 @@ def estimate_noise(
     if joint is not None:
         leaders = leading_blocks(joint, len(blocks))
         blocks, solution = select(known, (leaders, joint.take(leaders)), (blocks, solution))
-    chosen = replace(problem.take(blocks), learn_noise=True, learn_rho=False)
-    modelled = differentiable(chosen, parameters.take(blocks), solution)[0].noise
+    modelled = joint_noise(problem.take(blocks), parameters.take(blocks), solution)
     return problem.resolved(jnp.where(trusted, noise, modelled), parameters.noise)
+
+
+def joint_noise(problem: Problem, parameters: Parameters, joint: Solution) -> Array:
+    """The noise at a maximum of the evidence in γ and the noise, with its derivative."""
+    problem = replace(problem, learn_noise=True, learn_rho=False)
+    return problem.resolved(differentiable(problem, parameters, joint)[0].noise, parameters.noise)
+
+
+def least_squares_noise(problem: Problem, otherwise: Array) -> Array:
+    """What no atom explains. The problem is shortened, so that is the data below their rows."""
+    atoms = problem.blocks * problem.size
+    unexplained = jnp.sum(abs2(problem.data[:, atoms:]), axis=(1, 2))
+    return problem.resolved(unexplained / (problem.rank - atoms), otherwise)

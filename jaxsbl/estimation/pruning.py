@@ -6,7 +6,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, adjoint, cholesky_solve, diagonal, gram, identity_like, matmul
+from jaxsbl.linalg import (
+    abs2,
+    adjoint,
+    cholesky_solve,
+    diagonal,
+    gram,
+    identity_like,
+    matmul,
+    sequential_on_cpu,
+)
 from jaxsbl.model.curvature import coherence
 from jaxsbl.model.evidence import in_support
 from jaxsbl.model.frames import whiten_model
@@ -14,6 +23,7 @@ from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
 from jaxsbl.solvers.driver import Solution, minimize
 from jaxsbl.solvers.newton import Newton
+from jaxsbl.solvers.ridge import with_capacity
 from jaxsbl.solvers.selection import largest
 
 # The chance that noise alone keeps any block, if the blocks are independent and snapshots many.
@@ -32,8 +42,13 @@ def leading_blocks(solution: Solution, capacity: int) -> Array:
     return largest(jnp.arctan(gamma * solution.s) + 2 * supported, capacity)
 
 
-def prune(problem: Problem, solution: Solution, tol: ArrayLike, capacity: int) -> Solution:
+@sequential_on_cpu
+def prune(problem: Problem, solution: Solution, tol: ArrayLike) -> Solution:
     """Drop the weakest insignificant blocks and refit, until every block left is significant."""
+    return with_capacity(problem, solution.parameters.gamma, _prune, problem, solution, tol)
+
+
+def _prune(capacity: int, problem: Problem, solution: Solution, tol: ArrayLike) -> Solution:
     # Under noise alone, twice a block's gain is the square of the positive part of a normal.
     threshold = NormalDist().inv_cdf(_FALSE_ALARMS / problem.blocks) ** 2 / 2
     blocks = leading_blocks(solution, capacity)

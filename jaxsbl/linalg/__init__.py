@@ -2,7 +2,14 @@
 
 from jaxsbl.linalg.batching import sequential_on_cpu, single_threaded_lapack
 from jaxsbl.linalg.compiling import COMPILER_OPTIONS, entry_point, is_traced
-from jaxsbl.linalg.lapack import cholesky_solve, eigh, principal_axes, qr, solve_positive
+from jaxsbl.linalg.lapack import (
+    cholesky_solve,
+    eigh,
+    principal_axes,
+    qr,
+    solve_positive,
+    solve_upper,
+)
 from jaxsbl.linalg.memory import largest_array, require_memory
 from jaxsbl.linalg.products import (
     abs2,
@@ -80,6 +87,7 @@ __all__ = [
     "shard_automatically",
     "single_threaded_lapack",
     "solve_positive",
+    "solve_upper",
     "span_basis",
     "tail_projector",
     "times_adjoint",

@@ -49,6 +49,12 @@ def solve_positive(matrix: Array, right: Array) -> Array:
 
 
 @_batched
+def solve_upper(factor: Array, right: Array) -> Array:
+    """``factor``⁻¹ ``right``, for an upper triangular factor."""
+    return lax.linalg.triangular_solve(factor, right, left_side=True, lower=False)
+
+
+@_batched
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Ascending eigenvalues and the eigenvectors of a Hermitian matrix."""
     vectors, values = lax.linalg.eigh(matrix)

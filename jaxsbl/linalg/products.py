@@ -1,5 +1,6 @@
 """Products and elementwise helpers."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -10,34 +11,39 @@ from jax.typing import ArrayLike
 
 T = TypeVar("T")
 
+# A GPU would otherwise round float32 factors to 10 bits.
+_EXACT = lax.Precision.HIGHEST
+
 # From this many columns, XLA's CPU kernel for a product and a sum is far slower than two products.
 _WIDE = 2048
 
 
 def matmul(a: Array, b: Array) -> Array:
     """The matrix product, at full precision on every device."""
-    return _product(a, b, "kj")
+    return _in_real_parts(partial(jnp.matmul, precision=_EXACT), a, b, -1)
 
 
 def times_adjoint(a: Array, b: Array) -> Array:
-    """A Bᴴ. On a CPU, forming Bᴴ can take half as long as the product."""
-    return _product(a, b.conj(), "jk")
+    """A Bᴴ, for equal leading axes. On a CPU, forming Bᴴ can take half as long as the product."""
+    *leading, _, last = range(a.ndim)
+    axes = ((last,), (last,)), (leading, leading)
+    product = partial(lax.dot_general, dimension_numbers=axes, precision=_EXACT)
+    return _in_real_parts(product, a, b.conj(), -2)
 
 
-@partial(jax.jit, static_argnums=2, inline=True)
-def _product(a: Array, b: Array, axes: str) -> Array:
-    """Σ_k a_ik b, where ``axes`` names the last two axes of b."""
-    # A GPU would otherwise round float32 factors to 10 bits.
-    contract = partial(jnp.einsum, f"...ik,...{axes}->...ij", precision=lax.Precision.HIGHEST)
+def _in_real_parts(product: Callable[..., Array], a: Array, b: Array, free: int) -> Array:
+    """XLA's CPU kernels run one real product of twice the size faster than a complex one.
+
+    ``free`` is the axis of ``b`` that the product keeps.
+    """
     if not (jnp.iscomplexobj(a) and jnp.iscomplexobj(b)):
-        return contract(a, b)
-    # XLA's CPU kernels run one real product of twice the size faster than a complex one.
-    parts = contract(
-        jnp.concatenate([a.real, a.imag], -2),
-        jnp.concatenate([b.real, b.imag], axes.index("j") - 2),
+        return product(a, b)
+    rows, columns = a.shape[-2], b.shape[free]
+    parts = product(jnp.concatenate([a.real, a.imag], -2), jnp.concatenate([b.real, b.imag], free))
+    upper, lower = parts[..., :rows, :], parts[..., rows:, :]
+    return lax.complex(
+        upper[..., :columns] - lower[..., columns:], upper[..., columns:] + lower[..., :columns]
     )
-    (rr, ri), (ir, ii) = (jnp.split(half, 2, axis=-1) for half in jnp.split(parts, 2, axis=-2))
-    return lax.complex(rr - ii, ri + ir)
 
 
 def matvec(matrix: Array, vector: Array) -> Array:

@@ -138,18 +138,19 @@ class Problem:
         """The same evidence on fewer rows, if the atoms and the data span far from all of them."""
         if 4 * (self.dictionary.shape[2] + self.data.shape[2]) > 3 * self.sensors:
             return self
-        return self._with_rows(coordinates(self.joined()))
+        return self.with_rows(coordinates(self.joined()))
 
     def projected(self, basis: Array) -> "Problem":
         """The problem without the parts of its atoms that lie outside orthonormal columns."""
-        both = [matmul(adjoint(basis), x) for x in (self.columns(None, None), self.data)]
-        return self._with_rows(jnp.concatenate(both, axis=-1))
+        both = [self.columns(adjoint(basis), None), matmul(adjoint(basis), self.data)]
+        return self.with_rows(jnp.concatenate(both, axis=-1))
 
     def joined(self) -> Array:
         """The whitened atoms, and then the data."""
         return jnp.concatenate([self.columns(None, None), self.data], axis=-1)
 
-    def _with_rows(self, joined: Array) -> "Problem":
+    def with_rows(self, joined: Array) -> "Problem":
+        """The problem whose `joined` is given."""
         dictionary, data = jnp.split(joined, self.dictionary.shape[2:], axis=-1)
         whitener = jnp.broadcast_to(jnp.sign(self.rank)[:, None], joined.shape[:2])
         unlisted = self.rank - whitener.sum(axis=-1)

@@ -5,28 +5,46 @@ with zeros and removing its part along Q. So a step costs support × sensors × 
 is sensors × sensors. Shapes are static, so each step takes the least of a few sizes that will do.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsbl.linalg import abs2, adjoint, coordinates, diagonal, matmul, qr, safe_divide
+from jaxsbl.linalg import (
+    abs2,
+    adjoint,
+    coordinates,
+    diagonal,
+    identity_like,
+    matmul,
+    qr,
+    safe_divide,
+    sequential_on_cpu,
+)
 from jaxsbl.model.evidence import optimality, whitened_traces
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.descent import descend
-from jaxsbl.solvers.driver import Solution, cancellation, step_unless_done, unsolved
+from jaxsbl.solvers.driver import Solution, cancellation, rescale, step_unless_done, unsolved
 from jaxsbl.solvers.newton import STEPS_PER_WORKING_SET, Newton, dense_start, inner_tolerance
-from jaxsbl.solvers.selection import choose_neighbours, largest, ridge_sizes
+from jaxsbl.solvers.selection import choose_neighbours, largest, ridge_sizes, support_capacity
+
+R = TypeVar("R")
 
 # The start samples up to this many atoms, or this share of the sensors if that is more.
 _SAMPLE, _SAMPLE_SHARE = 48, 1 / 8
 
 
+@sequential_on_cpu
 def minimize_ridge(solver: Newton, problem: Problem, start: Parameters) -> Solution:
     """Minimise in γ, and in the noise if it is learned. Too large a support leaves it running."""
     sizes = ridge_sizes(problem)
-    columns = problem.columns(None, start.rho)
+    if problem.whitener.ndim == 3:
+        # Applying it in every step would cost sensors² × atoms.
+        problem = problem.with_rows(problem.joined())
     steps = [partial(_advance, solver, problem, size) for size in sizes]
 
     def outgrown(solution: Solution) -> Array:
@@ -35,9 +53,26 @@ def minimize_ridge(solver: Newton, problem: Problem, start: Parameters) -> Solut
     start = lax.cond(jnp.any(start.gamma > 0), lambda: start, partial(_start, problem, start))
     return lax.while_loop(
         lambda solution: ~solution.ended & ~outgrown(solution).all(),
-        lambda solution: lax.switch(outgrown(solution).sum(), steps, columns, solution),
+        lambda solution: lax.switch(outgrown(solution).sum(), steps, solution),
         unsolved(start),
     )
+
+
+def if_ridge_holds(
+    problem: Problem, gamma: Array, small: Callable[..., R], general: Callable[..., R], *args: Any
+) -> R:
+    """``small(*args)`` if the largest of `ridge_sizes` holds the support, or else ``general``."""
+    # Without checkpoints, a derivative of each branch would store zeros for all the other keeps.
+    few = jnp.count_nonzero(gamma) <= ridge_sizes(problem)[-1]
+    return lax.cond(few, jax.checkpoint(small), jax.checkpoint(general), *args)
+
+
+def with_capacity(problem: Problem, gamma: Array, function: Callable[..., R], *args: Any) -> R:
+    """``function(capacity, *args)``, for a static number of blocks that suits the support."""
+    general = partial(function, support_capacity(problem))
+    if not (sizes := ridge_sizes(problem)):
+        return general(*args)
+    return if_ridge_holds(problem, gamma, partial(function, sizes[-1]), general, *args)
 
 
 def _most_support(size: np.ndarray) -> np.ndarray:
@@ -58,25 +93,28 @@ def _start(problem: Problem, start: Parameters) -> Parameters:
     return start._replace(gamma=gamma)
 
 
-def _advance(
-    solver: Newton, problem: Problem, size: int, columns: Array, solution: Solution
-) -> Solution:
+def ridge_system(problem: Problem, parameters: Parameters) -> Array:
+    """[Φ √(γ/noise); I], with a root of C folded into Φ."""
+    deviations = problem.per_atom(jnp.sqrt(parameters.gamma / parameters.noise))
+    weighted = problem.columns(None, parameters.rho) * deviations
+    return jnp.concatenate([weighted, identity_like(weighted.mT)], axis=1)
+
+
+def _advance(solver: Newton, problem: Problem, size: int, solution: Solution) -> Solution:
     """Evaluate every block, and step on a working set of ``size``."""
     (gamma, noise, rho), atoms = solution.parameters, size * problem.size
     support = largest(gamma > 0, size)
-    deviations = problem.per_atom(jnp.sqrt(gamma[support] / noise))
-    weighted = columns[..., problem.atoms_of(support)] * deviations
-    basis, factor = qr(jnp.concatenate([weighted, jnp.eye(atoms, dtype=columns.dtype)[None]], 1))
+    basis, factor = qr(ridge_system(problem.take(support), solution.parameters.take(support)))
+    projector = adjoint(basis[:, :-atoms])
 
-    def residual(vectors: Array) -> Array:
-        inside = matmul(adjoint(basis[:, :-atoms]), vectors)
+    def residual(vectors: Array, inside: Array) -> Array:
         return jnp.pad(vectors, ((0, 0), (0, atoms), (0, 0))) - matmul(basis, inside)
 
-    residuals, misfit = residual(columns), residual(problem.data)
+    residuals = residual(problem.columns(None, rho), problem.columns(projector, rho))
+    misfit = residual(problem.data, matmul(projector, problem.data))
     if problem.learn_noise:
-        # The best common factor on γ and the noise, which leaves the ridge system as it is.
-        best = problem.resolved(jnp.sum(abs2(misfit)) / problem.rank, noise)
-        gamma, noise = gamma * (best / noise), best
+        # This leaves the ridge system as it is.
+        (gamma, noise, _), _ = rescale(problem, solution.parameters, misfit / jnp.sqrt(noise))
     misfit /= jnp.sqrt(noise)
     s, q = (trace / noise for trace in whitened_traces(problem, residuals, misfit))
     log_det = jnp.sum(problem.rank * jnp.log(noise)) + jnp.sum(jnp.log(diagonal(abs2(factor))))
