@@ -9,26 +9,20 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.filters import Design, measure_filters, unit_gain, wiener
+from jaxsbl.estimation.loading import whiten_loaded
 from jaxsbl.estimation.result import Fit, check_fitted
-from jaxsbl.estimation.subspace import eigenvalue_rounding, split_subspaces, tail_noise
+from jaxsbl.estimation.subspace import atom_norms, eigenvalue_rounding, split_subspaces, tail_noise
 from jaxsbl.linalg import (
-    Whitener,
-    abs2,
     adjoint,
-    column_sums,
     entry_point,
     epsilon,
-    follow_whitener,
-    gram,
-    identity_like,
     matmul,
-    principal_axes,
     safe_divide,
 )
 from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.inputs import Covariance, Data, Inputs, as_array, check_data, check_inputs
 from jaxsbl.model.priors import Blocks
-from jaxsbl.model.scaling import ZERO_NOISE, Scaled, scale
+from jaxsbl.model.scaling import Scaled, scale
 from jaxsbl.model.status import Status, checked, first_fault
 
 
@@ -144,26 +138,13 @@ def _mvab(inputs: Inputs, loading: Array) -> tuple[Beamformer, Array]:
     problem = scaled.problem
     valid = jnp.isfinite(loading) & (loading >= 0)
     load = jnp.where(valid, loading, 1) * safe_divide(problem.power, problem.rank)
-    values, vectors = principal_axes(problem.data)
-
-    rounding = eigenvalue_rounding(problem.data, inputs.is_covariance) * values[:, 0]
-    singular = jnp.sum(values + load[:, None] > rounding[:, None], axis=-1) < problem.rank
-    singular &= problem.power > 0
-    load = jnp.where(singular, ZERO_NOISE * problem.least_noise, load)
-    # Directions that hold nothing at all may take any positive variance.
-    empty = values + load[:, None] <= rounding[:, None]
-    variances = jnp.where(
-        empty, jnp.where(values[:, :1] > 0, values[:, :1], 1), values + load[:, None]
-    )
-    whitener = Whitener(adjoint(vectors) / jnp.sqrt(variances)[..., None], load)
-    loaded = gram(problem.data) + load[:, None, None] * identity_like(vectors)
-
+    rounding = eigenvalue_rounding(problem.data, inputs.is_covariance)
+    frame, singular = whiten_loaded(problem, load, rounding)
     status = first_fault(
         (scaled.status != 0, scaled.status),
         (~valid, Status.BAD_LOADING),
         (singular.any(), Status.NEEDS_LOADING),
     )
-    frame = follow_whitener(whitener, loaded).matrix
     return _beamformer(inputs, scaled, frame, unit_gain), status
 
 
@@ -197,9 +178,8 @@ def _music(inputs: Inputs, sources: Array | None) -> tuple[Array, Array]:
         # With no two eigenvalues alike, every one that is not zero is signal.
         distinct = (split.sources == split.rank - 1) | (2 * split.rank <= problem.sensors)
         sources = jnp.clip(jnp.where(distinct, split.rank, split.sources), 1, problem.sensors - 1)
-    outside = problem.columns(split_subspaces(problem, rounding, sources).projector, None)
-    norms = column_sums(abs2(problem.columns(None, None)))
-    distances = jnp.maximum(column_sums(abs2(outside)), epsilon(norms) ** 2 * norms)
+    norms, outside = atom_norms(problem, split_subspaces(problem, rounding, sources))
+    distances = jnp.maximum(outside, epsilon(norms) ** 2 * norms)
     return inputs.drop_bins(safe_divide(norms, distances)), status
 
 

@@ -1,12 +1,27 @@
 """Telling signal from noise by the eigenvalues of the data's covariance alone."""
 
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg import abs2, epsilon, gram, matmul, principal_axes, tail_projector
+from jaxsbl.linalg import (
+    abs2,
+    adjoint,
+    column_sums,
+    epsilon,
+    gram,
+    matmul,
+    principal_axes,
+    tail_projector,
+)
 from jaxsbl.model.problem import Problem
+from jaxsbl.model.tiling import needs_tiles, over_tiles
+
+# Up to this dimension, a large dictionary is projected on the signal and not on the rest.
+_FEW_SOURCES = 16
 
 
 class Subspaces(NamedTuple):
@@ -18,6 +33,8 @@ class Subspaces(NamedTuple):
     """How many eigenvalues are more than rounding."""
     projector: Array
     """On the rest of the space."""
+    leaders: Array
+    """The first few eigenvectors, with zeros for those that are not signal."""
 
 
 def split_subspaces(problem: Problem, rounding: float, sources: Array | None = None) -> Subspaces:
@@ -31,7 +48,33 @@ def split_subspaces(problem: Problem, rounding: float, sources: Array | None = N
         sources = _shortest_description(problem, values, rank)
     tail = jnp.arange(problem.sensors) >= sources[..., None]
     tail = jnp.broadcast_to(tail, values.shape)
-    return Subspaces(sources, rank, tail_projector(gram(problem.data), values, vectors, tail))
+    projector = tail_projector(gram(problem.data), values, vectors, tail)
+    return Subspaces(sources, rank, projector, (vectors * ~tail[:, None])[..., :_FEW_SOURCES])
+
+
+def _norms(problem: Problem, split: Subspaces, few: bool = False) -> tuple[Array, Array]:
+    columns = problem.columns(None, None)
+    if few:
+        outside = columns - matmul(split.leaders, matmul(adjoint(split.leaders), columns))
+    else:
+        outside = problem.columns(split.projector, None)
+    return column_sums(abs2(columns)), column_sums(abs2(outside))
+
+
+@jax.custom_jvp
+def atom_norms(problem: Problem, split: Subspaces) -> tuple[Array, Array]:
+    """Each atom's squared norm, and that of its part outside the signal."""
+    if not needs_tiles(problem):
+        return _norms(problem, split)
+
+    def tiled(few: bool) -> tuple[Array, Array]:
+        return over_tiles(lambda tile, _: _norms(tile, split, few), problem)
+
+    few = jnp.all(split.sources <= _FEW_SOURCES)
+    return lax.cond(few, partial(tiled, True), partial(tiled, False))
+
+
+atom_norms.defjvp(lambda primals, tangents: jax.jvp(_norms, primals, tangents))
 
 
 def tail_noise(problem: Problem, split: Subspaces) -> Array:

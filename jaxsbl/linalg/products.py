@@ -75,9 +75,10 @@ def abs2(a: Array) -> Array:
 
 def column_sums(a: Array) -> Array:
     """The sum over rows."""
-    if a.shape[-1] < _WIDE:
-        return a.sum(axis=-2)
-    return matmul(jnp.ones((1, a.shape[-2]), a.dtype), a)[..., 0, :]
+    if a.shape[-1] >= _WIDE:
+        return matmul(jnp.ones((1, a.shape[-2]), a.dtype), a)[..., 0, :]
+    # Under vmap, an axis of length 1 can make XLA's CPU kernel eight times slower.
+    return column_sums(a[0])[None] if a.ndim > 2 and len(a) == 1 else a.sum(axis=-2)
 
 
 def diagonal(a: Array) -> Array:
