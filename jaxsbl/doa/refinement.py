@@ -1,5 +1,6 @@
 """Newton's method in the directions and powers of a few sources, and in the noise."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from jaxsbl.linalg import (
     identity_like,
     inner,
     matmul,
+    matvec,
     safe_divide,
     safe_sqrt,
     select,
@@ -99,27 +101,37 @@ def expand(scene: Scene, sources: Sources, near: Array | None = None) -> Expansi
     frame, (places, each) = whitener.matrix, sources.unknowns.shape
     sample = gram(matmul(frame, problem.data))
     misfit = identity_like(sample) - sample
-    v, u, second = _whitened_jets(scene, sources, problem, frame)
-    v = jnp.repeat(v, each, axis=-1)
+    first, second = _log_derivatives(scene, sources)
+    transform, roots = problem.transform(frame), problem.dictionary * safe_sqrt(sources.gamma)
+    u = matmul(transform, (roots[..., None] * first).reshape(*roots.shape[:2], -1))
+    v = matmul(transform, roots)
     noise = jnp.exp(sources.log_noise)[:, None, None] * gram(frame) * problem.learn_noise
     noise *= problem.measured[..., None]
 
-    def blocks(matrix: Array) -> list[list[Array]]:
-        return [jnp.split(half, 2, axis=-1) for half in jnp.split(matrix, 2, axis=-2)]
+    def spread(a: Array) -> Array:
+        """From places to unknowns, along the last axis."""
+        return jnp.repeat(a, each, axis=-1)
+
+    def products(left: Array, right: Array) -> tuple[Array, Array, Array, Array]:
+        upper, lower = jnp.split(matmul(adjoint(left), right), [places * each], axis=-2)
+        rows = upper, jnp.repeat(lower, each, axis=-2)
+        (uu, uv), (vu, vv) = (jnp.split(row, [places * each], axis=-1) for row in rows)
+        return uu, spread(uv), vu, spread(vv)
 
     # The part from the first derivatives D of Σ is 2 tr(D_p D_q X), with X = S − I/2.
     both, x = jnp.concatenate([u, v], axis=-1), sample - identity_like(sample) / 2
     weighted = matmul(x, both)
-    (uu, uv), (vu, vv) = blocks(matmul(adjoint(both), both))
-    (uxu, uxv), (vxu, vxv) = blocks(matmul(adjoint(both), weighted))
+    (uu, uv, vu, vv), (uxu, uxv, vxu, vxv) = products(both, both), products(both, weighted)
     pairs = 2 * (inner(vu, uxv) + inner(vv, uxu) + inner(uu, vxv) + inner(uv, vxu)).sum(axis=0)
-    crossed = inner(jnp.roll(both, u.shape[-1], axis=-1), matmul(noise, weighted)).sum(axis=1)
-    border = 2 * crossed.reshape(len(frame), 2, -1).sum(axis=1)
+    noisy_u, noisy_v = jnp.split(matmul(noise, weighted), [places * each], axis=-1)
+    border = 2 * (inner(spread(v), noisy_u) + inner(u, spread(noisy_v))).sum(axis=1)
 
     # The part from the second derivatives joins only the unknowns of one source.
-    pulled_u, pulled_v = jnp.split(both / 2 - weighted, 2, axis=-1)
+    pulled_u, pulled_v = jnp.split(both / 2 - weighted, [places * each], axis=-1)
+    pulled = (matmul(adjoint(transform), pulled_v).conj() * roots).reshape(-1, places)
+    curved = (second + first[..., None] * first[..., None, :]).reshape(-1, places, each * each)
+    bent = matvec(jnp.moveaxis(curved, 0, -1), pulled.T).real.reshape(-1, each)
     own = jnp.kron(jnp.eye(places), jnp.ones((each, each))).astype(pairs.dtype)
-    bent = inner(second, pulled_v[..., None]).sum(axis=(0, 1))
     pairs += 2 * own * ((uu / 2 - uxu).real.sum(axis=0) + jnp.tile(bent, places))
 
     noise_slope = inner(noise, misfit).sum(axis=(1, 2))
@@ -128,29 +140,24 @@ def expand(scene: Scene, sources: Sources, near: Array | None = None) -> Expansi
     return Expansion(
         frame,
         cost_of(problem, parameters, whitener),
-        jnp.concatenate([2 * inner(v, pulled_u).sum(axis=(0, 1)), noise_slope]),
+        jnp.concatenate([2 * inner(spread(v), pulled_u).sum(axis=(0, 1)), noise_slope]),
         jnp.block([[pairs, border.T], [border, jnp.diag(corner)]]),
         jnp.concatenate([information, abs2(noise).sum(axis=(1, 2))]),
     )
 
 
-def _whitened_jets(scene: Scene, sources: Sources, problem: Problem, frame: Array) -> list[Array]:
-    """Each source's column of the root of Σ, and its first and second derivatives, whitened."""
+def _log_derivatives(scene: Scene, sources: Sources) -> tuple[Array, Array]:
+    """Of each source's column of the root of Σ: (bins, sensors, places, unknowns[, unknowns])."""
 
-    def log_column(unknowns: Array) -> Array:
-        lead = jnp.sum(scene.positions * scene.region.directions(unknowns[1:]), axis=-1)
-        return unknowns[0] / 2 + 2j * jnp.pi * lead / scene.wavelengths[:, None]
+    def exponents(unknowns: Array) -> Array:
+        return jnp.append(unknowns[0] / 2, scene.region.directions(unknowns[1:]))
 
-    first = jax.vmap(jax.jacfwd(log_column), out_axes=2)(sources.unknowns)
-    second = jax.vmap(jax.jacfwd(jax.jacfwd(log_column)), out_axes=2)(sources.unknowns)
-    column = problem.dictionary * safe_sqrt(sources.gamma)
-    first, second = (
-        column[..., None] * first,
-        column[..., None, None] * (second + first[..., None] * first[..., None, :]),
-    )
-    whitener, rows = problem.transform(frame), column.shape[:2]
-    jets = [matmul(whitener, jet.reshape(*rows, -1)) for jet in (column, first, second)]
-    return [*jets[:2], jets[2].reshape(*jets[1].shape, -1)]
+    def log_column(derivative: Callable[[Array], Array]) -> Array:
+        values = jax.vmap(derivative, out_axes=1)(sources.unknowns)
+        leads = matmul(scene.positions, values[1:].reshape(3, -1)).reshape(-1, *values.shape[1:])
+        return values[0] + 1j * jnp.multiply.outer(2 * jnp.pi / scene.wavelengths, leads)
+
+    return log_column(jax.jacfwd(exponents)), log_column(jax.jacfwd(jax.jacfwd(exponents)))
 
 
 class Refined(NamedTuple):

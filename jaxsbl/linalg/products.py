@@ -16,6 +16,8 @@ _EXACT = lax.Precision.HIGHEST
 
 # From this many columns, XLA's CPU kernel for a product and a sum is far slower than two products.
 _WIDE = 2048
+# From this size, Gauss's three real products beat one of twice the size.
+_THREE_PRODUCTS = 128
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -32,13 +34,17 @@ def times_adjoint(a: Array, b: Array) -> Array:
 
 
 def _in_real_parts(product: Callable[..., Array], a: Array, b: Array, free: int) -> Array:
-    """XLA's CPU kernels run one real product of twice the size faster than a complex one.
+    """XLA's CPU kernels run real products faster than complex ones.
 
     ``free`` is the axis of ``b`` that the product keeps.
     """
     if not (jnp.iscomplexobj(a) and jnp.iscomplexobj(b)):
         return product(a, b)
     rows, columns = a.shape[-2], b.shape[free]
+    if min(rows, columns, a.shape[-1]) >= _THREE_PRODUCTS:
+        real, imaginary = product(a.real, b.real), product(a.imag, b.imag)
+        both = product(a.real + a.imag, b.real + b.imag)
+        return lax.complex(real - imaginary, both - real - imaginary)
     parts = product(jnp.concatenate([a.real, a.imag], -2), jnp.concatenate([b.real, b.imag], free))
     upper, lower = parts[..., :rows, :], parts[..., rows:, :]
     return lax.complex(

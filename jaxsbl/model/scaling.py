@@ -135,7 +135,9 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
 
 
 def _largest(array: Array) -> Array:
-    return jnp.max(jnp.abs(lax.stop_gradient(array).astype(jnp.result_type(array, float))))
+    """The largest real or imaginary part, which is quicker to find than the largest modulus."""
+    array = lax.stop_gradient(array).astype(jnp.result_type(array, float))
+    return jnp.maximum(jnp.abs(array.real), jnp.abs(array.imag)).max()
 
 
 def _is_finite(array: Array | None) -> Array:
