@@ -97,3 +97,11 @@ def test_rvm_music_finds_identical_waveforms(rng):
     spectrum = jaxsbl.music(dictionary, model)
     assert_allclose(strongest(spectrum, 2), [-20, 25], atol=1)
     assert spectrum[np.array([70, 115])].min() > 50 * jaxsbl.music(dictionary, data, 2).max()
+
+
+@pytest.mark.parametrize("sources", [3, 17])
+def test_music_on_a_large_dictionary(rng, sources):
+    dictionary, data, _ = sparse(rng, 24, 9000, sources, 100, 30)
+    tail = np.linalg.eigh(reference.sample_covariance(data))[1][:, :-sources]
+    expected = np.sum(dictionary**2, axis=0) / np.sum((tail.T @ dictionary) ** 2, axis=0)
+    assert_allclose(jaxsbl.music(dictionary, data, sources), expected, rtol=2e-3)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxsbl
 from bench import baselines
-from bench.problems import add_noise, gaussian, gaussian_kernel, sparse
+from bench.problems import add_noise, ar1, gaussian, gaussian_kernel, sparse
 from jaxsbl import Blocks, MacKay, Status
 from tests import reference
 
@@ -26,6 +26,16 @@ def assert_posterior(dictionary, data, fit, noise, size=1, rho=0.0):
     mean, covariance = reference.posterior(dictionary, data, fit.gamma, noise, size, rho)
     assert_allclose(found.mean, mean, atol=1e-3 * np.abs(mean).max())
     assert_allclose(found.variance, np.diag(covariance).real, rtol=1e-3)
+
+
+def assert_stationary(dictionary, data, fit):
+    """In γ, and in the noise too."""
+    cost, *others = (
+        reference.cost(dictionary, data, fit.gamma, f * fit.noise) for f in (1, 0.99, 1.01)
+    )
+    assert_allclose(fit.cost, cost, atol=0.01)
+    assert cost < min(others)
+    assert reference.optimality(dictionary, data, fit.gamma, fit.noise) < 1.1e-3
 
 
 def test_a_tall_dictionary_has_the_evidence_of_all_its_rows(rng):
@@ -59,15 +69,10 @@ def test_kernel_regression_is_stationary_in_gamma_and_the_noise(rng, figure):
     for width in (1.0, 3.0) * 5:
         kernel, data, noise = sinc(rng, width)
         fit = jaxsbl.fit(kernel, data)
-        cost = reference.cost(kernel, data, fit.gamma, fit.noise)
-        assert_allclose(fit.cost, cost, atol=0.01)
-        assert reference.optimality(kernel, data, fit.gamma, fit.noise) < 1.1e-3
-        assert all(
-            reference.cost(kernel, data, fit.gamma, f * fit.noise) > cost for f in (0.99, 1.01)
-        )
+        assert_stationary(kernel, data, fit)
         assert_posterior(kernel, data, fit, fit.noise)
         dense = baselines.mackay(kernel, data, fit.noise)
-        excess.append(cost - reference.cost(kernel, data, dense, fit.noise))
+        excess.append(fit.cost - reference.cost(kernel, data, dense, fit.noise))
         ratios.append(fit.noise / noise)
     assert 0.85 < figure("median noise over the truth", np.median(ratios)) < 1.15
     assert figure("mean cost above MacKay's from a dense start", np.mean(excess)) < 0.5
@@ -138,8 +143,29 @@ def test_pruning_starts_and_faults_in_a_batch(rng):
     assert [np.flatnonzero(gamma).tolist() for gamma in fits.gamma[:3]] == [[10, 30], [10, 30], []]
 
 
-def test_the_noise_does_not_depend_on_the_solver(rng):
+@pytest.mark.parametrize("step", [1, 15])
+def test_the_noise_does_not_depend_on_the_solver(rng, step):
     kernel, data, _ = sinc(rng)
+    kernel = kernel[:, ::step]
     slow = jaxsbl.fit(kernel, data, solver=MacKay())
     assert_allclose(slow.noise, jaxsbl.fit(kernel, data).noise, rtol=1e-3)
     assert slow.gamma.all()
+
+
+def test_a_tall_signal_need_not_be_sparse_for_its_noise_to_be_found(rng):
+    dictionary = gaussian(rng, (SAMPLES, 60))
+    data, noise = add_noise(rng, dictionary @ gaussian(rng, 60), 10)
+    fit = jaxsbl.fit(dictionary, data)
+    assert 0.6 < fit.noise / noise < 1.4
+    assert_stationary(dictionary, data, fit)
+
+
+def test_correlated_blocks_in_coloured_noise_on_a_small_support(rng):
+    dictionary, data, level = sparse(rng, 48, 60, 2, 3, 25, True)
+    noise = 2 * level * ar1(48, 0.3)
+    fit = jaxsbl.fit(dictionary, data, noise=noise, prior=Blocks(2, 0.7))
+    point = dictionary, data, fit.gamma, noise, 2, 0.7
+    assert np.count_nonzero(fit.gamma) <= 7
+    assert reference.optimality(*point) < 1.1e-3
+    assert_allclose(fit.cost, reference.cost(*point), rtol=1e-4)
+    assert_posterior(dictionary, data, fit, noise, 2, 0.7)

@@ -1,7 +1,7 @@
 """Compiling the package's entry points."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, TypeVar
 
 import jax
@@ -27,6 +27,13 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def _direct_options() -> dict[str, Any]:
+    """Direct calls mostly wait for the compiler, and lighter optimisation takes a quarter less."""
+    if jax.default_backend() != "cpu" or jax.config.read("jax_disable_most_optimizations"):
+        return COMPILER_OPTIONS
+    return COMPILER_OPTIONS | {"xla_backend_optimization_level": 1}
+
+
 def entry_point(function: Callable[..., R], static: str | tuple = ()) -> Callable[..., R]:
     """``jax.jit``, with a check of size and the settings that only a direct call can choose."""
     traced_once = jax.jit(function, static_argnames=static, inline=True)
@@ -40,13 +47,17 @@ def entry_point(function: Callable[..., R], static: str | tuple = ()) -> Callabl
         return traced_once(*args, **options)
 
     nested = jax.jit(sized, static_argnames=static)
-    direct = jax.jit(sized, static_argnames=static, compiler_options=COMPILER_OPTIONS)
+
+    # Asking for the backend starts it, which importing must not do.
+    @cache
+    def direct() -> Callable[..., R]:
+        return jax.jit(sized, static_argnames=static, compiler_options=_direct_options())
 
     @wraps(function)
     def call(*args: Any, **options: Any) -> R:
         if get_opaque_trace_state() != _UNTRANSFORMED:
             return nested(*args, **options)
         with single_threaded_lapack():
-            return jax.block_until_ready(direct(*args, **options))
+            return jax.block_until_ready(direct()(*args, **options))
 
     return call

@@ -1,6 +1,5 @@
 """Products and elementwise helpers."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -22,34 +21,32 @@ _THREE_PRODUCTS = 128
 
 def matmul(a: Array, b: Array) -> Array:
     """The matrix product, at full precision on every device."""
-    return _in_real_parts(partial(jnp.matmul, precision=_EXACT), a, b, -1)
+    return _product(a, b, adjoint=False)
 
 
 def times_adjoint(a: Array, b: Array) -> Array:
     """A Bᴴ, for equal leading axes. On a CPU, forming Bᴴ can take half as long as the product."""
-    *leading, _, last = range(a.ndim)
-    axes = ((last,), (last,)), (leading, leading)
-    product = partial(lax.dot_general, dimension_numbers=axes, precision=_EXACT)
-    return _in_real_parts(product, a, b.conj(), -2)
+    return _product(a, b, adjoint=True)
 
 
-def _in_real_parts(product: Callable[..., Array], a: Array, b: Array, free: int) -> Array:
-    """XLA's CPU kernels run real products faster than complex ones.
-
-    ``free`` is the axis of ``b`` that the product keeps.
-    """
+@partial(jax.jit, static_argnames="adjoint", inline=True)
+def _product(a: Array, b: Array, adjoint: bool) -> Array:
+    """XLA's CPU kernels multiply real and imaginary parts faster than complex numbers."""
+    multiply = partial(jnp.matmul, precision=_EXACT)
+    if adjoint:
+        *leading, _, last = range(a.ndim)
+        axes = ((last,), (last,)), (leading, leading)
+        multiply = partial(lax.dot_general, dimension_numbers=axes, precision=_EXACT)
     if not (jnp.iscomplexobj(a) and jnp.iscomplexobj(b)):
-        return product(a, b)
-    rows, columns = a.shape[-2], b.shape[free]
-    if min(rows, columns, a.shape[-1]) >= _THREE_PRODUCTS:
-        real, imaginary = product(a.real, b.real), product(a.imag, b.imag)
-        both = product(a.real + a.imag, b.real + b.imag)
-        return lax.complex(real - imaginary, both - real - imaginary)
-    parts = product(jnp.concatenate([a.real, a.imag], -2), jnp.concatenate([b.real, b.imag], free))
-    upper, lower = parts[..., :rows, :], parts[..., rows:, :]
-    return lax.complex(
-        upper[..., :columns] - lower[..., columns:], upper[..., columns:] + lower[..., :columns]
-    )
+        return multiply(a, b.conj() if adjoint else b)
+
+    sign, free = (-1, -2) if adjoint else (1, -1)
+    if min(*a.shape[-2:], b.shape[free]) >= _THREE_PRODUCTS:
+        rr, ii = multiply(a.real, b.real), sign * multiply(a.imag, b.imag)
+        return lax.complex(rr - ii, multiply(a.real + a.imag, b.real + sign * b.imag) - rr - ii)
+    parts = multiply(jnp.concatenate([a.real, a.imag], -2), jnp.concatenate([b.real, b.imag], free))
+    (rr, ri), (ir, ii) = (jnp.split(half, 2, axis=-1) for half in jnp.split(parts, 2, axis=-2))
+    return lax.complex(rr - sign * ii, ir + sign * ri)
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
