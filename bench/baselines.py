@@ -1,6 +1,11 @@
-"""What a user would write in NumPy, in the precision of the inputs."""
+"""What a user would write in NumPy, in the precision of the inputs.
+
+The closed forms take their functions from their arguments, so they also run under ``jax.jit``.
+"""
 
 import numpy as np
+
+from bench.problems import ar1
 
 # A floor keeps γ clear of subnormal numbers, which would slow a loop many times.
 RULES = {
@@ -11,8 +16,9 @@ RULES = {
 
 
 def _root(data):
+    xp = data.__array_namespace__()
     data = data.reshape(len(data), -1) / (data.size / len(data)) ** 0.5
-    return np.linalg.cholesky(data @ data.conj().T) if data.shape[1] > len(data) else data
+    return xp.linalg.cholesky(data @ data.conj().T) if data.shape[1] > len(data) else data
 
 
 def _sigma(dictionary, gamma, noise):
@@ -52,21 +58,65 @@ def iterate(rule, dictionary, data, noise, size, steps):
     return gamma
 
 
+def split_em(dictionary, data, noise, size, rho, steps):
+    """Steps of PC-SBL if ρ is 0, or else of KC-SBL, for real data and equal noise shares."""
+    correlation = ar1(size, rho).astype(dictionary.dtype)
+    rows = dictionary.T.reshape(-1, size, len(dictionary)).swapaxes(0, 1).copy()
+    mixed = np.tensordot(correlation, rows, 1)
+    information, root = rows @ rows.mT * float(size / noise), _root(data)
+    gamma, floor = (
+        _uniform(dictionary, root, size),
+        float(noise) * np.eye(len(root), dtype=root.dtype),
+    )
+    for _ in range(steps):
+        signal = gamma[:, None] * mixed
+        inverse = np.linalg.inv(
+            floor + rows.reshape(-1, len(root)).T @ signal.reshape(-1, len(root))
+        )
+        observed = information @ signal + rows
+        if rho:
+            gains = _smooth(information, observed, gamma, rho)
+            gains[1:] = (gains[1:] - rho * gains[:-1]) / (1 - rho**2) ** 0.5
+        else:
+            gains = np.linalg.inv(information + np.diag(1 / gamma)) @ observed
+        gains = gains.reshape(-1, len(root))
+        filters = gains @ inverse
+        added = np.sum((filters @ root) ** 2, axis=1) - np.sum(filters * gains, axis=1)
+        gamma = gamma + added.reshape(size, -1).mean(axis=0)
+    return gamma
+
+
+def _smooth(information, observed, gamma, rho):
+    """The means of the Rauch-Tung-Striebel smoother, from measurements in information form."""
+    covariance, predicted, history = np.diag(gamma), np.zeros_like(observed[0]), []
+    for measured, values in zip(information, observed, strict=True):
+        precision = np.linalg.inv(covariance)
+        filtered = np.linalg.inv(precision + measured)
+        mean = filtered @ (precision @ predicted + values)
+        history.append((precision, filtered, mean))
+        covariance, predicted = rho**2 * filtered + (1 - rho**2) * np.diag(gamma), rho * mean
+    precisions, covariances, means = map(np.array, zip(*history, strict=True))
+    for m in reversed(range(len(means) - 1)):
+        means[m] += rho * covariances[m] @ precisions[m + 1] @ (means[m + 1] - rho * means[m])
+    return means
+
+
 def posterior(dictionary, data, gamma, noise):
-    filters = np.linalg.inv(_sigma(dictionary, gamma, noise)) @ dictionary * gamma
-    return filters.conj().T @ data, gamma * (1 - np.sum(dictionary.conj() * filters, axis=0).real)
+    xp = data.__array_namespace__()
+    filters = xp.linalg.inv(_sigma(dictionary, gamma, noise)) @ dictionary * gamma
+    return filters.conj().T @ data, gamma * (1 - (dictionary.conj() * filters).sum(axis=0).real)
 
 
 def cost(dictionary, data, gamma, noise):
-    sigma, root = _sigma(dictionary, gamma, noise), _root(data)
-    return np.linalg.slogdet(sigma)[1] + np.vdot(root, np.linalg.solve(sigma, root)).real
+    xp, sigma, root = data.__array_namespace__(), _sigma(dictionary, gamma, noise), _root(data)
+    return xp.linalg.slogdet(sigma)[1] + xp.vdot(root, xp.linalg.solve(sigma, root)).real
 
 
 def _unit_gain(dictionary, root, covariance):
-    filters = np.linalg.inv(covariance) @ dictionary
-    weights = filters / np.sum(dictionary.conj() * filters, axis=0).real
-    power = np.sum(np.abs(root.conj().T @ weights) ** 2, axis=0)
-    return power, power / np.sum(np.abs(weights) ** 2, axis=0)
+    filters = root.__array_namespace__().linalg.inv(covariance) @ dictionary
+    weights = filters / (dictionary.conj() * filters).sum(axis=0).real
+    power = (abs(root.conj().T @ weights) ** 2).sum(axis=0)
+    return power, power / (abs(weights) ** 2).sum(axis=0)
 
 
 def rvm_nu(dictionary, data, gamma, noise):
@@ -79,5 +129,6 @@ def mvab(dictionary, data, *_):
 
 
 def music(dictionary, data, *_, sources=4):
-    outside = np.linalg.eigh(data @ data.conj().T)[1][:, :-sources].conj().T @ dictionary
-    return np.sum(np.abs(dictionary) ** 2, axis=0) / np.sum(np.abs(outside) ** 2, axis=0)
+    xp = data.__array_namespace__()
+    outside = xp.linalg.eigh(data @ data.conj().T)[1][:, :-sources].conj().T @ dictionary
+    return (abs(dictionary) ** 2).sum(axis=0) / (abs(outside) ** 2).sum(axis=0)

@@ -49,29 +49,33 @@ def fitting(*shape, complex_=False, snr=15, transforms=False, **options):
     )
 
 
-def classical(solver, rule, dictionary, data, noise, size=1, rho=0.0):
-    """Beside as many steps of ``rule`` in NumPy as it needs here, which reach the same cost."""
-    options = {"noise": noise, "prior": Blocks(size, rho)}
-    steps = int(jaxsbl.fit(dictionary, data, solver=rule, **options).steps)
+def classical(solver, dictionary, data, noise, size=1, rho=0.0):
+    """Beside as many steps of the same algorithm in NumPy, which reach the same cost."""
+    options = {"noise": noise, "prior": Blocks(size, rho), "solver": solver}
+    steps = int(jaxsbl.fit(dictionary, data, **options).steps)
     jax.clear_caches()
-    name, (folded,) = type(rule).__name__, single(reference.fold(dictionary, size, rho))
+    name, (folded,) = type(solver).__name__, single(reference.fold(dictionary, size, rho))
+
+    def peer(dictionary, data):
+        if name in baselines.RULES:
+            return baselines.iterate(name, folded, data, noise, size, steps)
+        return baselines.split_em(dictionary, data, noise, size, rho, steps)
+
     return Case(
-        lambda a, y: jaxsbl.fit(a, y, solver=solver, **options).gamma,
+        lambda a, y: jaxsbl.fit(a, y, **options).gamma,
         single(dictionary, data),
-        lambda _, y: baselines.iterate(name, folded, y, noise, size, steps),
+        peer,
         f"NumPy {name}",
         lambda gamma: reference.cost(dictionary, data, gamma, noise, size, rho),
     )
 
 
 def on_atoms(solver):
-    return classical(
-        solver, solver, *problems.sparse(problems.generator(), 14, 90, 3, 25, 15, True)
-    )
+    return classical(solver, *problems.sparse(problems.generator(), 14, 90, 3, 25, 15, True))
 
 
 def on_blocks(solver, rho):
-    return classical(solver, EM(), *problems.slides(problems.generator())[:3], 8, rho)
+    return classical(solver, *problems.slides(problems.generator())[:3], 8, rho)
 
 
 def applying(function, baseline, sensors, atoms):
@@ -243,6 +247,9 @@ def main():
                     slower = warm(peer, *args, seconds=0.2)
                 slower = min(slower, warm(peer, *args, seconds=0.2))
             cells[3:5] = f"{peer_name}, {duration(slower)}", f"{slower / seconds:.2g}x"
+            if peer_name == "NumPy" and transforms:
+                with threadpool_limits(1):
+                    cells[3] += f"; under jit, {duration(warm(jax.jit(peer), *args, seconds=0.2))}"
             cells[5] = f"{judge(result):.6g}, {judge(theirs):.6g}" if judge else ""
         row(name, direct, *cells)
 
