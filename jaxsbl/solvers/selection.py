@@ -80,7 +80,8 @@ def choose_working_set(problem: Problem, parameters: Parameters, evidence: Evide
     tier = tier.at[candidates].add(entering * jnp.where(first_eighth, 4, 2))
     urgency = jnp.where(active, jnp.abs(excess), excess)
     # The root keeps the smallest excesses apart in the sum.
-    return largest(4 * tier + jnp.arctan(jnp.cbrt(urgency)), size)
+    bounded = jnp.sign(urgency) * (1 - 1 / (1 + jnp.sqrt(jnp.abs(urgency))))
+    return largest(3 * tier + bounded, size)
 
 
 def choose_neighbours(size: int, gamma: Array, ratio: Array, nearest: Array, turn: Array) -> Array:
