@@ -44,7 +44,7 @@ from jaxsbl.linalg.roots import (
     span_basis,
     tail_projector,
 )
-from jaxsbl.linalg.sharding import is_sharded, shard_automatically
+from jaxsbl.linalg.sharding import is_sharded, replicated, shard_automatically
 
 __all__ = [
     "COMPILER_OPTIONS",
@@ -79,6 +79,7 @@ __all__ = [
     "principal_axes",
     "pseudo_inverse",
     "qr",
+    "replicated",
     "require_memory",
     "safe_divide",
     "safe_sqrt",

@@ -19,6 +19,7 @@ from jaxsbl.linalg import (
     inflation,
     is_well_conditioned,
     matmul,
+    replicated,
     times_adjoint,
 )
 from jaxsbl.model.problem import Parameters, Problem
@@ -120,6 +121,8 @@ def sum_over_support(
     tile = -(-min(max(32, 5 * problem.sensors // 4), _SUPPORT_TILE) // problem.size)
     if problem.blocks < 2 * tile or problem.dictionary.size <= _FEW_ENTRIES:
         return start + term(problem, gamma)
+    # Split across devices, the running sum in nonzero takes quadratic time.
+    gamma = replicated(gamma, problem.dictionary)
     (support,) = jnp.nonzero(gamma, size=problem.blocks + tile, fill_value=problem.blocks)
 
     def add_tile(number: Array, total: Array) -> Array:

@@ -25,6 +25,7 @@ def check_atoms(axis_type):
     compiled = jax.jit(jaxsbl.fit).lower(split, data, noise=noise).compile()
     for whole in ("16,40000", "40000,16"):
         assert whole not in compiled.as_text(), "a device holds the whole dictionary"
+    assert "window={size=40000" not in compiled.as_text(), "a running sum takes quadratic time"
     fit = compiled(split, data, noise=noise)
     assert reference.optimality(dictionary, data, fit.gamma, noise) < 1.1e-3
     mean = np.asarray(jaxsbl.posterior(split, data, fit).mean)
