@@ -5,6 +5,7 @@ from numbers import Integral
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -12,13 +13,7 @@ from jaxsbl.estimation.filters import Design, measure_filters, unit_gain, wiener
 from jaxsbl.estimation.loading import whiten_loaded
 from jaxsbl.estimation.result import Fit, check_fitted
 from jaxsbl.estimation.subspace import atom_norms, eigenvalue_rounding, split_subspaces, tail_noise
-from jaxsbl.linalg import (
-    adjoint,
-    entry_point,
-    epsilon,
-    matmul,
-    safe_divide,
-)
+from jaxsbl.linalg import adjoint, entry_point, epsilon, matmul, safe_divide
 from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.inputs import Covariance, Data, Inputs, as_array, check_data, check_inputs
 from jaxsbl.model.priors import Blocks
@@ -122,7 +117,7 @@ def music(dictionary: ArrayLike, data: Data, sources: int | None = None) -> Arra
     sensors = inputs.dictionary.shape[-2]
     if sources is not None and not (isinstance(sources, Integral) and 0 < sources < sensors):
         raise ValueError(f"sources must be an integer from 1 to {sensors - 1}, not {sources!r}")
-    return _music(inputs, None if sources is None else jnp.asarray(sources))
+    return _music(inputs, None if sources is None else np.int32(sources))
 
 
 @entry_point

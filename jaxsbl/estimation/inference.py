@@ -10,11 +10,7 @@ from jax.typing import ArrayLike
 from jaxsbl.estimation.filters import wiener
 from jaxsbl.estimation.moments import moments
 from jaxsbl.estimation.result import Fit, check_fitted
-from jaxsbl.linalg import (
-    adjoint,
-    identity_like,
-    times_adjoint,
-)
+from jaxsbl.linalg import adjoint, identity_like, times_adjoint
 from jaxsbl.model.evidence import cost_of
 from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.inputs import (

@@ -26,7 +26,7 @@ from jaxsbl.linalg.products import (
     times_adjoint,
 )
 
-_GRAM_TILE = 1024
+_GRAM_TILE = 2048
 
 
 class Spectrum(NamedTuple):
@@ -163,7 +163,7 @@ def _root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 def compress(columns: Array) -> Array:
     """A square matrix with the same A Aᴴ as a wide one. Not differentiable: see `follow_root`."""
-    return (_lower_factor if columns.shape[-1] < 4 * _GRAM_TILE else _lower_factor_of_many)(columns)
+    return (_lower_factor if columns.shape[-1] < 2 * _GRAM_TILE else _lower_factor_of_many)(columns)
 
 
 def _lower_factor(wide: Array) -> Array:
