@@ -115,7 +115,7 @@ def main():
             "given" if told else "estimated",
             duration(seconds),
             np.isnan(fits.gamma).any(axis=1).sum(),
-            f"{max(checked):.2e}",
+            f"{np.max(checked):.2e}",
             failures(snr <= 40),
             failures(snr > 40),
             fits.steps.max(),

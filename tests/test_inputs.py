@@ -75,6 +75,17 @@ def test_units(data_unit, atom_unit, estimated):
     )
 
 
+@pytest.mark.parametrize(
+    ("data_unit", "atom_unit"), [(1e-10, 1e8), (1e12, 1e-10), (1e-19, 1e-19), (1e21, 1e10)]
+)
+def test_variances_beyond_the_dtype_are_reported(data_unit, atom_unit):
+    """The weak γ underflow, the strong overflow, and then the noise does each."""
+    dictionary, data, _ = problem()
+    with pytest.warns(jaxsbl.ConvergenceWarning, match="rescale"):
+        fit = jaxsbl.fit(dictionary * atom_unit, data * data_unit, solver=TIGHT)
+    assert fit.status == Status.OUT_OF_RANGE
+
+
 def test_sensors_in_different_units(rng):
     dictionary, data, noise = problem()
     noise = noise * reference.sample_covariance(gaussian(rng, (12, 50)))

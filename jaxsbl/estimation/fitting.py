@@ -99,7 +99,10 @@ def _fit(inputs: Inputs, solver: Solver, init: Array | None, prune: bool) -> Fit
     if prune:
         solution = pruning.prune(problem, solution, solver.tol)
     status = first_fault(
-        (fault != 0, fault), (unresolved, Status.NEEDS_64_BITS), (True, solution.status)
+        (fault != 0, fault),
+        (unresolved, Status.NEEDS_64_BITS),
+        (solution.status != 0, solution.status),
+        (~units.can_express(solution.parameters, solution.s), Status.OUT_OF_RANGE),
     )
 
     parameters, cost = differentiable(problem, given, solution)

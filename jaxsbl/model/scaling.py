@@ -33,6 +33,8 @@ from jaxsbl.model.whitening import (
 
 # A noise of 0 stands for this multiple of the least that the precision resolves.
 ZERO_NOISE = 4.0
+# Losing a γ moves q/s by about γ s, which below this is far inside any default tolerance.
+_NEGLIGIBLE = 1e-5
 
 
 class Units(NamedTuple):
@@ -57,6 +59,14 @@ class Units(NamedTuple):
 
     def user_cost(self, cost: Array, problem: Problem) -> Array:
         return cost + jnp.sum(self.log_det + 2 * problem.rank * jnp.log(self.data))
+
+    def can_express(self, parameters: Parameters, s: Array) -> Array:
+        """Whether the noise and every γ that matters stay within the dtype in the user's units."""
+        gamma, noise = self.user_gamma(parameters.gamma), self.user_noise(parameters.noise)
+        noise = jnp.abs(noise).reshape(len(noise), -1).max(axis=1)
+        unmeasured = jnp.all(self.noise.reshape(len(noise), -1) == 0, axis=1)
+        negligible = (parameters.gamma * s < _NEGLIGIBLE) & jnp.isfinite(gamma)
+        return jnp.all(_in_range(gamma) | negligible) & jnp.all(_in_range(noise) | unmeasured)
 
 
 class Scaled(NamedTuple):
@@ -138,6 +148,10 @@ def _largest(array: Array) -> Array:
     """The largest real or imaginary part, which is quicker to find than the largest modulus."""
     array = lax.stop_gradient(array).astype(jnp.result_type(array, float))
     return jnp.maximum(jnp.abs(array.real), jnp.abs(array.imag)).max()
+
+
+def _in_range(variances: Array) -> Array:
+    return (variances >= jnp.finfo(variances.dtype).tiny) & jnp.isfinite(variances)
 
 
 def _is_finite(array: Array | None) -> Array:

@@ -31,6 +31,7 @@ class Status(IntEnum):
     TOO_MANY_TO_PRUNE = 4
     TOO_MANY_SOURCES = 5
     COARSE_GRID = 6
+    OUT_OF_RANGE = 7
     NEEDS_LOADING = 10
     BAD_DICTIONARY = 20
     BAD_DATA = 21
@@ -66,6 +67,10 @@ _MESSAGES = {
         "max_sources, or give their number"
     ),
     Status.COARSE_GRID: "the grid is too coarse for the aperture: raise grid",
+    Status.OUT_OF_RANGE: (
+        "in these units gamma or the noise is too small or too large for the dtype: rescale the "
+        f"data or the dictionary, or {_USE_64_BITS}"
+    ),
     Status.NEEDS_LOADING: (
         "the covariance of the data is singular, as it is with fewer snapshots than sensors: "
         "mvab needs loading, such as loading=0.05"
