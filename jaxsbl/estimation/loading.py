@@ -28,7 +28,7 @@ def whiten_loaded(problem: Problem, load: Array, rounding: float) -> tuple[Array
     frame, singular = sequential_on_cpu(partial(_whiten, rounding))(problem, load)
     load = _at_least(problem, load, singular)
     loaded = gram(problem.data) + load[:, None, None] * problem.identity
-    return follow_whitener(Whitener(frame, load), loaded).matrix, singular
+    return follow_whitener(Whitener(frame, jnp.zeros_like(load)), loaded).matrix, singular
 
 
 def _whiten(rounding: float, problem: Problem, load: Array) -> tuple[Array, Array]:
@@ -37,7 +37,7 @@ def _whiten(rounding: float, problem: Problem, load: Array) -> tuple[Array, Arra
     frame = adjoint(solve_upper(qr(adjoint(root))[1], problem.identity))
     regular = rounding * problem.power * abs2(frame).sum(axis=(1, 2)) < 1
     by_axes = partial(_whiten_by_axes, rounding, problem, load)
-    return lax.cond(regular.all(), lambda: (frame, ~regular), by_axes)
+    return lax.cond(regular.all(), lambda: (frame, jnp.zeros_like(regular)), by_axes)
 
 
 def _whiten_by_axes(rounding: float, problem: Problem, load: Array) -> tuple[Array, Array]:

@@ -81,11 +81,12 @@ def _by_ridge(problem: Problem, parameters: Parameters) -> Moments:
     factor, inside = jnp.split(
         qr(jnp.concatenate([system, targets], -1))[1][:, :atoms], [atoms], -1
     )
-    root = solve_upper(factor, identity_like(factor))
+    # Substituting for the mean too keeps digits that a product with R⁻¹ would lose.
+    solved = solve_upper(factor, jnp.concatenate([identity_like(factor), inside], -1))
     if parameters.rho is not None:
-        root = mix_blocks(root.mT, correlation_root(problem.size, parameters.rho).T).mT
-    root *= problem.per_atom(jnp.sqrt(parameters.gamma))[:, None]
-    return matmul(root, inside), abs2(root).sum(axis=-1)
+        solved = mix_blocks(solved.mT, correlation_root(problem.size, parameters.rho).T).mT
+    solved *= problem.per_atom(jnp.sqrt(parameters.gamma))[:, None]
+    return solved[..., atoms:], abs2(solved[..., :atoms]).sum(axis=-1)
 
 
 def _by_filters(problem: Problem, parameters: Parameters) -> Moments:

@@ -33,7 +33,7 @@ class Subspaces(NamedTuple):
     """How many eigenvalues are more than rounding."""
     projector: Array
     """On the rest of the space."""
-    leaders: Array
+    signal: Array
     """The first few eigenvectors, with zeros for those that are not signal."""
 
 
@@ -55,7 +55,7 @@ def split_subspaces(problem: Problem, rounding: float, sources: Array | None = N
 def _norms(problem: Problem, split: Subspaces, few: bool = False) -> tuple[Array, Array]:
     columns = problem.columns(None, None)
     if few:
-        outside = columns - matmul(split.leaders, matmul(adjoint(split.leaders), columns))
+        outside = columns - matmul(split.signal, matmul(adjoint(split.signal), columns))
     else:
         outside = problem.columns(split.projector, None)
     return column_sums(abs2(columns)), column_sums(abs2(outside))
