@@ -152,12 +152,36 @@ def test_the_noise_does_not_depend_on_the_solver(rng, step):
     assert slow.gamma.all()
 
 
-def test_a_tall_signal_need_not_be_sparse_for_its_noise_to_be_found(rng):
+@pytest.mark.parametrize(("used", "snr"), [(60, 10), (60, 45), (3, 0)])
+def test_a_tall_dictionary_leaves_the_noise_of_least_squares(rng, used, snr):
     dictionary = gaussian(rng, (SAMPLES, 60))
-    data, noise = add_noise(rng, dictionary @ gaussian(rng, 60), 10)
-    fit = jaxsbl.fit(dictionary, data)
-    assert 0.6 < fit.noise / noise < 1.4
-    assert_stationary(dictionary, data, fit)
+    data = add_noise(rng, dictionary[:, :used] @ gaussian(rng, used), snr)[0]
+    redundant = np.hstack([dictionary[:, :-5], 0 * dictionary[:, :2], dictionary[:, :3]])
+    for atoms in dictionary * 10 ** rng.uniform(-2, 2, 60), redundant:
+        weights, _, rank, _ = np.linalg.lstsq(atoms, data)
+        fit = jaxsbl.fit(atoms, data)
+        expected = np.sum((data - atoms @ weights) ** 2) / (SAMPLES - rank)
+        assert_allclose(fit.noise, expected, rtol=1e-3)
+        assert reference.optimality(atoms, data, fit.gamma, fit.noise) < 1.1e-3
+
+
+def test_pruning_pure_noise_on_a_tall_dictionary(rng, figure):
+    dictionary = gaussian(rng, (96, 30))
+    fits = jax.vmap(lambda data: jaxsbl.fit(dictionary, data, prune=True))(
+        gaussian(rng, (1000, 96))
+    )
+    assert_allclose(fits.noise.mean(), 1, atol=0.02)
+    assert figure("false alarms", fits.gamma.any(axis=1).mean()) < 0.025
+
+
+def test_the_posterior_mean_of_coherent_atoms_keeps_its_digits(rng):
+    kernel, data, _ = sinc(rng)
+    gamma = rng.random(SAMPLES) * (np.arange(SAMPLES) < 48)
+    fit = replace(jaxsbl.fit(kernel, data), gamma=gamma, noise=np.float32(1e-4))
+    data = kernel @ (gamma**0.5 * gaussian(rng, SAMPLES)) + 0.01 * gaussian(rng, SAMPLES)
+    expected = kernel @ reference.posterior(kernel, data, gamma, 1e-4)[0].ravel()
+    found = kernel @ np.float64(jaxsbl.posterior(kernel, data, fit).mean)
+    assert_allclose(found, expected, atol=2e-6 * np.abs(expected).max())
 
 
 def test_correlated_blocks_in_coloured_noise_on_a_small_support(rng):

@@ -1,12 +1,11 @@
 """The route to a solution: which solvers run on a problem, and where its noise comes from."""
 
-import math
 from dataclasses import replace
 from functools import partial
 
 from jax import lax
 
-from jaxsbl.estimation.noise import estimate_noise, joint_noise, least_squares_noise
+from jaxsbl.estimation.noise import estimate_noise, least_squares_noise, suits_least_squares
 from jaxsbl.linalg import sequential_on_cpu
 from jaxsbl.model.inputs import Inputs
 from jaxsbl.model.problem import Parameters, Problem
@@ -23,29 +22,18 @@ def solve(
     """``given`` with any estimate of the noise, and the solution, from its γ if ``started``."""
     finish = sequential_on_cpu(partial(_finish, started))
     is_default = type(solver) is Newton
-    if inputs.noise is not None:
-        attempt = _attempt(solver, problem, given) if is_default else None
-        return given, finish(solver, problem, given, attempt)
+    if inputs.noise is None and not suits_least_squares(inputs):
+        # Maximising in γ and the noise together also gives the default solver's answer.
+        newton = solver if is_default else Newton(solver.tol)
+        joint = _attempt(newton, replace(problem, learn_noise=True), given)
+        noise = estimate_noise(problem, given, inputs.is_covariance, solver.tol, joint)
+        given = given._replace(noise=noise)
+        return given, finish(solver, problem, given, joint if is_default else None)
 
-    # Maximising in γ and the noise together also gives the default solver's answer.
-    newton = solver if is_default else Newton(solver.tol)
-    joint = replace(problem, learn_noise=True)
-    attempt = _attempt(newton, joint, given)
-    if _is_tall(inputs):
-        start = given._replace(noise=least_squares_noise(problem, given.noise))
-        solution = finish(newton, joint, start, attempt)
-        given = given._replace(noise=joint_noise(problem, given, solution))
-        return given, solution if is_default else finish(solver, problem, given, None)
-    noise = estimate_noise(problem, given, inputs.is_covariance, solver.tol, attempt)
-    given = given._replace(noise=noise)
-    return given, finish(solver, problem, given, attempt if is_default else None)
-
-
-def _is_tall(inputs: Inputs) -> bool:
-    """Whether the atoms leave most directions to the noise, so that the evidence can find it."""
-    *bins, sensors, atoms = inputs.dictionary.shape
-    columns = atoms + (sensors if inputs.is_covariance else inputs.snapshots)
-    return math.prod(bins) == 1 and 2 * columns <= sensors and not inputs.learn_rho
+    if inputs.noise is None:
+        given = given._replace(noise=least_squares_noise(problem, given.noise))
+    attempt = _attempt(solver, problem, given) if is_default else None
+    return given, finish(solver, problem, given, attempt)
 
 
 def _attempt(newton: Solver, problem: Problem, start: Parameters) -> Solution | None:

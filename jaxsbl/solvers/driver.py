@@ -4,12 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxsbl.linalg import abs2, diagonal, epsilon, matmul, safe_divide
+from jaxsbl.linalg import abs2, diagonal, epsilon, safe_divide
 from jaxsbl.model.evidence import evaluate, optimality
 from jaxsbl.model.frames import View, refine_view, view_in
 from jaxsbl.model.problem import Parameters, Problem
@@ -62,9 +61,6 @@ def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
         view = refine_view(problem, parameters, view)
         exhausted = solution.steps >= solver.max_steps
         shared_gap = jnp.zeros_like(solution.optimality)
-        if problem.learn_noise:
-            parameters, factor = rescale(problem, parameters, matmul(view.frame, problem.data))
-            view = jax.tree.map(lambda x: x * factor, view)
         if problem.learn_rho:
             tol = jnp.where(exhausted | solver.updates_rho, jnp.inf, solver.tol)
             parameters, view, shared_gap = step_shared(problem, parameters, view, tol)
@@ -81,16 +77,6 @@ def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
 
     first = unsolved(start), view_in(problem)
     return lax.while_loop(lambda carry: ~carry[0].ended, advance, first)[0]
-
-
-def rescale(problem: Problem, parameters: Parameters, data: Array) -> tuple[Parameters, Array]:
-    """The best common factor on γ and the noise of one bin, given the data whitened by Σ.
-
-    Where γ is also stationary, so is the noise. Returns the factor on what is whitened too.
-    """
-    gamma, noise, rho = parameters
-    best = problem.resolved(noise * jnp.sum(abs2(data)) / problem.rank, noise)
-    return Parameters(gamma * (best / noise), best, rho), jnp.sqrt(noise / best)
 
 
 def cancellation(problem: Problem, excess: Array, noise: Array) -> Array:

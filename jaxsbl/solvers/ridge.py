@@ -28,7 +28,7 @@ from jaxsbl.linalg import (
 from jaxsbl.model.evidence import optimality, whitened_traces
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.descent import descend
-from jaxsbl.solvers.driver import Solution, cancellation, rescale, step_unless_done, unsolved
+from jaxsbl.solvers.driver import Solution, cancellation, step_unless_done, unsolved
 from jaxsbl.solvers.newton import STEPS_PER_WORKING_SET, Newton, dense_start, inner_tolerance
 from jaxsbl.solvers.selection import choose_neighbours, largest, ridge_sizes, support_capacity
 
@@ -113,8 +113,10 @@ def _advance(solver: Newton, problem: Problem, size: int, solution: Solution) ->
     residuals = residual(problem.columns(None, rho), problem.columns(projector, rho))
     misfit = residual(problem.data, matmul(projector, problem.data))
     if problem.learn_noise:
-        # This leaves the ridge system as it is.
-        (gamma, noise, _), _ = rescale(problem, solution.parameters, misfit / jnp.sqrt(noise))
+        # The best common factor on γ and the noise leaves the ridge system as it is. Where γ is
+        # then stationary, so is the noise.
+        best = problem.resolved(jnp.sum(abs2(misfit)) / problem.rank, noise)
+        gamma, noise = gamma * (best / noise), best
     misfit /= jnp.sqrt(noise)
     s, q = (trace / noise for trace in whitened_traces(problem, residuals, misfit))
     log_det = jnp.sum(problem.rank * jnp.log(noise)) + jnp.sum(jnp.log(diagonal(abs2(factor))))
