@@ -75,13 +75,14 @@ def _posterior(inputs: Inputs, gamma: Array) -> tuple[Posterior, Array]:
     problem, parameters, units, status = scale(inputs, gamma)
     samples = inputs.add_bins(jnp.where(status == 0, inputs.data, 0))
     samples = samples.reshape(*samples.shape[:2], -1)[..., : 0 if inputs.is_covariance else None]
-    problem = replace(problem, data=whiten(problem.whitener, samples / units.source))
+    # Samples in the atoms' units give the mean in the user's, so that a large one is written once.
+    problem = replace(problem, data=whiten(problem.whitener, samples))
     mean, variance = moments(problem, parameters)
     variance = inputs.drop_bins(units.user_gamma(variance))
     if inputs.is_covariance:
         return Posterior(None, variance), status
     mean = mean.reshape(*variance.shape, *inputs.data.shape[variance.ndim :])
-    return Posterior(mean * units.source, variance), status
+    return Posterior(mean, variance), status
 
 
 @checked

@@ -31,7 +31,7 @@ Moments = tuple[Array, Array]
 
 
 def moments(problem: Problem, parameters: Parameters) -> Moments:
-    """The scaled mean for each column of the problem's data, and the scaled variance."""
+    """The mean for each column of the problem's data, in its units, and the scaled variance."""
     wide = problem.blocks > 4 * support_capacity(problem)
     return (_of_support if wide or ridge_sizes(problem) else _by_filters)(problem, parameters)
 
