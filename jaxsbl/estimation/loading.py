@@ -9,10 +9,10 @@ from jaxsbl.linalg import (
     Whitener,
     abs2,
     adjoint,
+    coordinates,
     follow_whitener,
     gram,
     principal_axes,
-    qr,
     sequential_on_cpu,
     solve_upper,
 )
@@ -34,7 +34,7 @@ def whiten_loaded(problem: Problem, load: Array, rounding: float) -> tuple[Array
 def _whiten(rounding: float, problem: Problem, load: Array) -> tuple[Array, Array]:
     """By a triangular root, several times faster, unless that leaves the rank in doubt."""
     root = jnp.concatenate([problem.data, jnp.sqrt(load)[:, None, None] * problem.identity], -1)
-    frame = adjoint(solve_upper(qr(adjoint(root))[1], problem.identity))
+    frame = adjoint(solve_upper(coordinates(adjoint(root)), problem.identity))
     regular = rounding * problem.power * abs2(frame).sum(axis=(1, 2)) < 1
     by_axes = partial(_whiten_by_axes, rounding, problem, load)
     return lax.cond(regular.all(), lambda: (frame, jnp.zeros_like(regular)), by_axes)

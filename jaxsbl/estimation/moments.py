@@ -13,10 +13,10 @@ from jaxsbl.linalg import (
     abs2,
     adjoint,
     column_sums,
+    coordinates,
     identity_like,
     matmul,
     matvec,
-    qr,
     sequential_on_cpu,
     solve_upper,
     span_basis,
@@ -78,9 +78,8 @@ def _by_ridge(problem: Problem, parameters: Parameters) -> Moments:
     system = ridge_system(problem, parameters)
     atoms = system.shape[-1]
     targets = jnp.pad(problem.data, ((0, 0), (0, atoms), (0, 0))) / jnp.sqrt(parameters.noise)
-    factor, inside = jnp.split(
-        qr(jnp.concatenate([system, targets], -1))[1][:, :atoms], [atoms], -1
-    )
+    rows = coordinates(jnp.concatenate([system, targets], -1))[:, :atoms]
+    factor, inside = jnp.split(rows, [atoms], -1)
     # Substituting for the mean too keeps digits that a product with R⁻¹ would lose.
     solved = solve_upper(factor, jnp.concatenate([identity_like(factor), inside], -1))
     if parameters.rho is not None:
