@@ -97,10 +97,12 @@ def test_regression_with_an_estimated_noise(rng):
         fit = jaxsbl.fit(dictionary, data, solver=EXACT)
         return summary(fit.gamma, fit.noise, fit.cost, jaxsbl.posterior(dictionary, data, fit))
 
-    assert_derivative(rng, loss, *sparse(rng, 80, 6, 3, 2, 10, True)[:2])
+    assert_derivative(rng, loss, *sparse(rng, 40, 6, 3, 2, 10, True)[:2])
     kernel = gaussian_kernel(np.linspace(-1, 1, 48)[:, None], 0.4)
     data = add_noise(rng, kernel[:, 10] - kernel[:, 30], 20)[0]
     assert_derivative(rng, loss, kernel, data, step=1e-7, rtol=1e-4)
+    # Tall enough for the noise to come from least squares.
+    assert_derivative(rng, loss, *sparse(rng, 80, 6, 3, 2, 10, True)[:2])
 
 
 @pytest.mark.usefixtures("x64")

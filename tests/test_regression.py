@@ -28,16 +28,6 @@ def assert_posterior(dictionary, data, fit, noise, size=1, rho=0.0):
     assert_allclose(found.variance, np.diag(covariance).real, rtol=1e-3)
 
 
-def assert_stationary(dictionary, data, fit):
-    """In γ, and in the noise too."""
-    cost, *others = (
-        reference.cost(dictionary, data, fit.gamma, f * fit.noise) for f in (1, 0.99, 1.01)
-    )
-    assert_allclose(fit.cost, cost, atol=0.01)
-    assert cost < min(others)
-    assert reference.optimality(dictionary, data, fit.gamma, fit.noise) < 1.1e-3
-
-
 def test_a_tall_dictionary_has_the_evidence_of_all_its_rows(rng):
     dictionary, data, level = sparse(rng, 60, 12, 4, 3, 15, True)
     mixing = gaussian(rng, (60, 200), True)
@@ -69,10 +59,15 @@ def test_kernel_regression_is_stationary_in_gamma_and_the_noise(rng, figure):
     for width in (1.0, 3.0) * 5:
         kernel, data, noise = sinc(rng, width)
         fit = jaxsbl.fit(kernel, data)
-        assert_stationary(kernel, data, fit)
+        cost = reference.cost(kernel, data, fit.gamma, fit.noise)
+        assert_allclose(fit.cost, cost, atol=0.01)
+        assert reference.optimality(kernel, data, fit.gamma, fit.noise) < 1.1e-3
+        assert all(
+            reference.cost(kernel, data, fit.gamma, f * fit.noise) > cost for f in (0.99, 1.01)
+        )
         assert_posterior(kernel, data, fit, fit.noise)
         dense = baselines.mackay(kernel, data, fit.noise)
-        excess.append(fit.cost - reference.cost(kernel, data, dense, fit.noise))
+        excess.append(cost - reference.cost(kernel, data, dense, fit.noise))
         ratios.append(fit.noise / noise)
     assert 0.85 < figure("median noise over the truth", np.median(ratios)) < 1.15
     assert figure("mean cost above MacKay's from a dense start", np.mean(excess)) < 0.5
