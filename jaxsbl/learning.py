@@ -17,7 +17,8 @@ from tqdm import tqdm
 from jaxsbl.estimation.fitting import fit
 from jaxsbl.estimation.result import Fit
 from jaxsbl.linalg import entry_point
-from jaxsbl.model.inputs import Covariance, Data, as_array
+from jaxsbl.model.arrays import as_array
+from jaxsbl.model.inputs import Covariance, Data
 from jaxsbl.model.status import ConvergenceWarning, is_invalid, raise_if_direct
 
 _LBFGS = optax.lbfgs()

@@ -10,36 +10,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.signal import stft
 from jax.typing import ArrayLike
 
 from jaxsbl.doa.refinement import Scene, follow_minimum
 from jaxsbl.doa.region import Limits, Region, search_region, warn_if_ambiguous
 from jaxsbl.doa.search import search
+from jaxsbl.doa.spectra import bin_covariances
 from jaxsbl.doa.waves import check_positions, plane_waves
 from jaxsbl.estimation.implicit import trusted_if
+from jaxsbl.estimation.result import describe_noise
 from jaxsbl.linalg import (
-    diagonal,
     entry_point,
-    gram,
-    identity_like,
+    is_concrete,
+    is_direct,
     is_traced,
     safe_divide,
     sequential_on_cpu,
+    stop_flag,
 )
-from jaxsbl.model.inputs import Covariance, Data, as_array, as_real, check_inputs
-from jaxsbl.model.scaling import scale
-from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
+from jaxsbl.model.arrays import as_given, as_real
+from jaxsbl.model.inputs import Data, Inputs, check_inputs
+from jaxsbl.model.masks import keep, unmasked_along
+from jaxsbl.model.precision import picks_precision
+from jaxsbl.model.problem import Parameters
+from jaxsbl.model.scaling import ZERO_NOISE, scale
+from jaxsbl.model.status import Status, first_fault, is_invalid, raise_if_direct, report_if_direct
 
 # Places beyond the most sources that may be reported, for the search to move through.
 _SPARE = 2
-# A wideband search takes about this many bins, and loads each by this share of its power: a bin
-# holds a range of frequencies, and no bin should outweigh the rest by being nearly free of noise.
-_BINS, _LOADING = 48, 0.01
+# A wideband search takes about this many bins.
+_BINS = 48
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Found:
     """Sources, strongest first. Entries past ``count`` are NaN.
 
@@ -69,7 +73,31 @@ class Found:
         """Whether the inputs were valid and the search ended at a maximum of the evidence."""
         return self.status == int(Status.CONVERGED)
 
+    def __repr__(self) -> str:
+        if not is_concrete(self.status) or is_traced(self):
+            return f"Found(azimuth={self.azimuth!r}, ...)"
+        if self.status.ndim:
+            counts = f"{np.min(self.count)} to {np.max(self.count)} sources each"
+            return (
+                f"Found({np.sum(self.converged)} of {self.status.size} trials converged, {counts})"
+            )
 
+        def listed(name: str, form: str) -> str:
+            values = np.asarray(getattr(self, name))[: int(self.count)]
+            return f"{name}=[{', '.join(format(value, form) for value in values)}]"
+
+        parts = [
+            Status(int(self.status)).name.lower(),
+            f"count={self.count}",
+            listed("azimuth", "z.2f"),
+            listed("elevation", "z.2f"),
+            listed("power", ".4g"),
+            describe_noise(self.noise),
+        ]
+        return f"Found({', '.join(parts)})"
+
+
+@picks_precision
 def locate(
     data: Data,
     positions: ArrayLike,
@@ -112,11 +140,15 @@ def locate(
     >>> [round(float(angle), 1) for angle in found.azimuth[: found.count]]
     [-20.3, 41.7]
     """
-    geometry = _check_geometry(positions, "wavelength", wavelength)
-    region = search_region(*geometry, azimuth, elevation, grid)
-    return _run(data, noise, *geometry, region, sources, max_sources)
+    positions, wavelength = _check_geometry(positions, "wavelength", wavelength)
+    inputs = _check_data(data, noise, positions, wavelength)
+    positions = keep(positions, inputs.measured.sensors, 0)
+    _check_spread(positions)
+    region = search_region(positions, wavelength, azimuth, elevation, grid)
+    return _run(inputs, positions, wavelength, region, sources, max_sources)
 
 
+@picks_precision
 def locate_wideband(
     signal: ArrayLike,
     sample_rate: float,
@@ -138,7 +170,8 @@ def locate_wideband(
     Parameters
     ----------
     signal
-        Real samples, of shape (sensors, samples).
+        Real samples, of shape (sensors, samples). In a masked array, a sensor that is masked
+        throughout is left out, and so is every frame that holds another masked sample.
     sample_rate, band
         In Hz. The band (low, high) should be one that the sources fill.
     speed
@@ -148,9 +181,12 @@ def locate_wideband(
         in the band and for 16 crossings of the array.
     """
     positions, speed = _check_geometry(positions, "speed", speed)
-    samples = as_real("signal", signal)
+    samples = as_given("signal", signal)
     if samples.ndim != 2 or len(samples) != len(positions):
         raise ValueError(f"signal must have shape ({len(positions)}, samples), not {samples.shape}")
+    measured = unmasked_along(samples, 0)
+    samples, positions = keep(samples, measured, 0), keep(positions, measured, 0)
+    _check_spread(positions)
     if not isinstance(sample_rate, Real) or np.shape(band) != (2,) or np.ndim(speed):
         raise ValueError("sample_rate and speed must be numbers, and band a pair (low, high)")
     if not 0 <= band[0] < band[1] <= sample_rate / 2:
@@ -172,37 +208,42 @@ def locate_wideband(
 
     wavelengths = speed / frequencies[bins]
     region = search_region(positions, wavelengths, azimuth, elevation, grid)
-    covariance = _bin_covariances(samples, int(frame), int(bins[0]), len(bins))
-    return _run(covariance, None, positions, wavelengths, region, sources, max_sources)
-
-
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _bin_covariances(samples: Array, frame: int, first: int, bins: int) -> Covariance:
-    samples = samples - samples.mean(axis=1, keepdims=True)
-    samples = safe_divide(samples, jnp.abs(samples).max())
-    spectra = stft(samples, nperseg=frame, boundary=None, padded=False)[2]
-    matrices = gram(spectra[:, first : first + bins].swapaxes(0, 1))
-    matrices = safe_divide(matrices, diagonal(matrices).mean(axis=-1)[:, None, None])
-    matrices += _LOADING * diagonal(matrices).mean(axis=-1)[:, None, None] * identity_like(matrices)
-    # Frames overlap by half, and the window makes neighbouring bins depend on each other.
-    return Covariance(matrices, max(1, spectra.shape[-1] / 2))
+    covariance, status = bin_covariances(samples, int(frame), int(bins[0]), len(bins))
+    raise_if_direct(covariance, status)
+    inputs = _check_data(covariance, None, positions, wavelengths)
+    found = _run(inputs, positions, wavelengths, region, sources, max_sources)
+    return found if is_direct() else replace(found, status=jnp.maximum(found.status, status))
 
 
 def _check_geometry(positions: ArrayLike, name: str, length: ArrayLike) -> tuple[Any, Any]:
-    """Positions and a wavelength or speed, in NumPy unless they are traced."""
-    with jax.ensure_compile_time_eval():
-        arrays = check_positions(positions), as_real(name, length)
+    """Positions about their centre and a wavelength or speed, in NumPy unless they are traced."""
+    # Map coordinates keep the digits that tell sensors apart only if centred before rounding.
+    given = as_given("positions", positions)
+    with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
+        centred = given - given.mean(axis=0) if given.ndim == 2 and given.size else given
+        arrays = check_positions(centred), as_real(name, length)
     where, size = (x if is_traced(x) else np.asarray(x) for x in arrays)
     if size.ndim > 1 or (isinstance(size, np.ndarray) and not np.all((size > 0) & (size < np.inf))):
         raise ValueError(f"{name} must be a positive number, or one for each bin, not {length!r}")
-    if isinstance(where, np.ndarray) and not 0 < np.ptp(where, axis=0).sum() < np.inf:
-        raise ValueError("positions must be finite, and not all the same")
     return where, size
 
 
+def _check_spread(positions: Any) -> None:
+    if is_traced(positions):
+        return
+    if not len(positions) or not 0 < np.ptp(positions, axis=0).sum() < np.inf:
+        raise ValueError("positions must be finite, and not all the same where they are not masked")
+
+
+def _check_data(data: Data, noise: ArrayLike | None, positions: Any, wavelength: Any) -> Inputs:
+    """The inputs, with one atom in place of the grid's dictionary, which `_locate` builds."""
+    return check_inputs(
+        np.ones((*wavelength.shape, len(positions), 1), np.complex64), data, noise, None
+    )
+
+
 def _run(
-    data: Data,
-    noise: ArrayLike | None,
+    inputs: Inputs,
     positions: Any,
     wavelength: Any,
     region: Region,
@@ -218,36 +259,32 @@ def _run(
                 f"{name} must be a positive integer below the grid's size, not {count!r}"
             )
     length = sources or max_sources or min(math.comb(sensors, 2), max(12, sensors // 2))
-    if not isinstance(data, Covariance):
-        data = as_array("data", data)
-    noise = None if noise is None else as_array("noise", noise)
     warn_if_ambiguous(region, positions, wavelength)
-    found = _locate(data, noise, positions, wavelength, region, int(length), sources is not None)
-    report_if_direct(found, found.status, "the search", stacklevel=4)
+    counted = sources is not None
+    with stop_flag() as stop:
+        found = _locate(inputs, positions, wavelength, region, int(length), counted, stop)
+    report_if_direct(found, found.status, "the search", stacklevel=5)
     return found
 
 
 @partial(entry_point, static=("length", "counted"))
 def _locate(
-    data: Data,
-    noise: Array | None,
+    inputs: Inputs,
     positions: Array,
     wavelength: Array,
     region: Region,
     length: int,
     counted: bool,
+    stop: Array | None,
 ) -> Found:
-    # Phases keep more digits about the array's own centre, and the evidence is the same.
-    real = jnp.finfo(jnp.result_type(*jax.tree.leaves(data), float, jnp.float32)).dtype
-    geometry = positions - positions.mean(axis=0), wavelength, region
-    positions, wavelength, region = jax.tree.map(lambda x: x.astype(real), geometry)
+    geometry = positions, wavelength, region
+    positions, wavelength, region = jax.tree.map(lambda x: x.astype(inputs.real_dtype), geometry)
     directions = region.directions(region.grid())
     in_front = jnp.sum(directions * region.mirror, axis=-1) >= 0
     dictionary = plane_waves(positions, directions, wavelength) * in_front
-    inputs = check_inputs(dictionary, data, noise, None)
-    problem, given, units, fault = scale(inputs)
+    problem, given, units, fault = scale(replace(inputs, dictionary=dictionary))
     level = jnp.maximum(given.noise, problem.least_noise)
-    problem = replace(problem, learn_noise=noise is None)
+    problem = replace(problem, learn_noise=inputs.noise is None, stop=stop)
     scene = Scene(problem, level, positions, jnp.atleast_1d(wavelength), region)
 
     places = min(length + _SPARE * (1 + counted), region.points)
@@ -255,17 +292,26 @@ def _locate(
         scene
     )
     sources = follow_minimum(scene, refined.sources)
+    level, least = scene.noise_with(sources), problem.least_noise
+    # A learned noise cannot fall below its floor, and near it may hide weaker sources.
+    at_floor = inputs.is_coarse & jnp.any(level < 1.1 * ZERO_NOISE * least)
+    unresolved = at_floor if problem.learn_noise else jnp.any(2 * given.noise < least)
+    expressed = units.can_express(
+        Parameters(sources.gamma, level, None), safe_divide(1, sources.gamma)
+    )
     status = first_fault(
         (~(jnp.isfinite(dictionary.sum()) & jnp.all(wavelength > 0)), Status.BAD_GEOMETRY),
         (fault != 0, fault),
         (region.step > region.beam / 1.5, Status.COARSE_GRID),
+        (unresolved, Status.NEEDS_64_BITS),
         (sources.number > length, Status.TOO_MANY_SOURCES),
         (~refined.converged, Status.STALLED),
+        (~expressed, Status.OUT_OF_RANGE),
     )
     order = jnp.argsort(-sources.gamma)[:length]
     present = sources.present[order] & ~is_invalid(status)
     angles = region.report(region.directions(sources.unknowns[order, 1:]))
-    noise = inputs.drop_bins(units.user_noise(scene.noise_with(sources)))
+    noise = inputs.restore_noise(units.user_noise(level))
     *values, noise = trusted_if(
         (*angles, units.user_gamma(sources.gamma[order]), noise), status == 0, status
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsbl.doa.region import Region
-from jaxsbl.doa.waves import plane_waves
+from jaxsbl.doa.waves import phase_rounding, plane_waves
 from jaxsbl.estimation.implicit import solve_free
 from jaxsbl.linalg import (
     abs2,
@@ -19,6 +19,7 @@ from jaxsbl.linalg import (
     gram,
     identity_like,
     inner,
+    loop_until_stopped,
     matmul,
     matvec,
     safe_divide,
@@ -172,7 +173,7 @@ def refine(scene: Scene, sources: Sources, tol: float | Array, max_steps: float 
     rounding = 4 * epsilon(sources.unknowns) * scene.problem.data[..., 0].size
     tol = jnp.maximum(tol / scene.problem.nats, rounding)
     # Rounded phases add an error that grows with the aperture, and with the signal over the noise.
-    widest = 2 * jnp.pi * jnp.abs(scene.positions).max() / scene.wavelengths.min()
+    phase_error = phase_rounding(scene.positions, scene.wavelengths)
 
     def attempt(carry: tuple) -> tuple:
         sources, here, step, damping, steps, _ = carry
@@ -184,7 +185,7 @@ def refine(scene: Scene, sources: Sources, tol: float | Array, max_steps: float 
         step, damping = _damped_step(here, damping, tol)
         promise = -jnp.sum(step * here.gradient) * (1 + damping)
         snr = jnp.sum(scene.problem.power / scene.noise_with(sources))
-        hidden = ~lower & (promise < 8 * epsilon(step) * widest * jnp.sqrt(snr))
+        hidden = ~lower & (promise < 8 * phase_error * jnp.sqrt(snr))
         return sources, here, step, damping, steps + 1, (promise < tol) | hidden
 
     shapes = jax.eval_shape(expand, scene, sources)
@@ -192,7 +193,9 @@ def refine(scene: Scene, sources: Sources, tol: float | Array, max_steps: float 
         frame=scene.problem.identity, cost=jnp.array(jnp.inf, dtype)
     )
     first = sources, nowhere, nowhere.gradient, jnp.array(_FIRST_DAMPING, dtype), 0, False
-    last = lax.while_loop(lambda carry: ~carry[5] & (carry[4] < max_steps), attempt, first)
+    last = loop_until_stopped(
+        scene.problem.stop, lambda carry: ~carry[5] & (carry[4] < max_steps), attempt, first
+    )
     return Refined(last[0], last[1].cost, jnp.asarray(last[5]))
 
 

@@ -198,7 +198,7 @@ def warn_if_ambiguous(region: Region, positions: Any, wavelengths: Any) -> None:
             "directions are ambiguous: the sensors are too far apart for the wavelength, so some "
             "give the same data. Narrow azimuth or elevation to where the sources can be"
         )
-        warnings.warn(message, UserWarning, stacklevel=4)
+        warnings.warn(message, UserWarning, stacklevel=5)
 
 
 @jax.jit

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxsbl.doa.refinement import Refined, Scene, Sources, refine
 from jaxsbl.estimation.pruning import gains_and_coupling, weakest
-from jaxsbl.linalg import abs2, principal_axes, safe_divide, select
+from jaxsbl.linalg import abs2, loop_until_stopped, principal_axes, safe_divide, select
 from jaxsbl.model.evidence import scan
 from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.problem import Parameters
@@ -78,7 +78,7 @@ def search(scene: Scene, places: int, most: int) -> Refined:
     start = start._replace(present=start.present & (jnp.arange(places) < allowed))
     worst = jnp.array(-jnp.inf, start.unknowns.dtype)
     first = _Search(start, Refined(start, -worst, no), worst, no, ~no, no, no, jnp.int32(0))
-    return lax.while_loop(lambda state: ~state.done, advance, first).best
+    return loop_until_stopped(problem.stop, lambda state: ~state.done, advance, first).best
 
 
 def _price(scene: Scene) -> Array:

@@ -10,7 +10,13 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.doa.waves import check_directions, check_positions, plane_waves, unit_vectors
+from jaxsbl.doa.waves import (
+    check_directions,
+    check_positions,
+    phase_rounding,
+    plane_waves,
+    unit_vectors,
+)
 from jaxsbl.linalg import (
     adjoint,
     diagonal,
@@ -23,8 +29,9 @@ from jaxsbl.linalg import (
     safe_sqrt,
     times_adjoint,
 )
-from jaxsbl.model.inputs import as_real
-from jaxsbl.model.status import Status, checked, first_fault
+from jaxsbl.model.arrays import as_real
+from jaxsbl.model.precision import picks_precision, retry_in_double
+from jaxsbl.model.status import Status, checked, first_fault, rounding_status
 
 
 class _Scene(NamedTuple):
@@ -52,13 +59,17 @@ class _Scene(NamedTuple):
         placed = jnp.isfinite(self.response().sum()) & (self.wavelength > 0)
         valid = jnp.all(self.power >= 0) & (self.correlation >= 0) & (self.correlation <= 1)
         valid &= jnp.isfinite(self.noise)
-        return first_fault((~placed, Status.BAD_GEOMETRY), (~valid, Status.BAD_SCENE))
+        rounding = rounding_status(phase_rounding(self.positions, self.wavelength))
+        return first_fault(
+            (~placed, Status.BAD_GEOMETRY), (~valid, Status.BAD_SCENE), (True, rounding)
+        )
 
     def response(self) -> Array:
         units = unit_vectors(self.azimuth, self.elevation)
         return plane_waves(self.positions, units, self.wavelength)
 
 
+@picks_precision
 def simulate(
     key: Array,
     positions: ArrayLike,
@@ -100,6 +111,7 @@ def _simulate(key: Array, scene: _Scene, snapshots: int) -> tuple[Array, Array]:
     return matmul(signal, draws[sensors:]) + jnp.sqrt(scene.noise) * draws[:sensors], scene.status
 
 
+@picks_precision
 def cramer_rao(
     positions: ArrayLike,
     azimuth: ArrayLike,
@@ -117,6 +129,8 @@ def cramer_rao(
     must be fewer sources than sensors. So do the elevations, if given; otherwise they are known to
     be 0, as they must be for a line array.
     """
+    # Close sources cancel many digits, and double precision costs nothing at this size.
+    retry_in_double()
     level = 0.0 if elevation is None else elevation
     scene = _check_scene(positions, azimuth, level, power, wavelength, correlation, snr)
     if len(scene.azimuth) >= len(scene.positions):
@@ -148,7 +162,7 @@ def _cramer_rao(scene: _Scene, snapshots: Array, angles: int) -> tuple[Array, Ar
     weights = jnp.tile(matmul(root, times_adjoint(passed, root)), (angles, angles))
     fisher = 2 * snapshots / scene.noise * inner(gram(adjoint(slopes)), weights)
     variances = diagonal(invert_positive(fisher)).reshape(angles, -1).sum(axis=0)
-    status = first_fault((scene.status != 0, scene.status), (~(snapshots > 0), Status.BAD_SCENE))
+    status = first_fault((~(snapshots > 0), Status.BAD_SCENE), (True, scene.status))
     return jnp.degrees(jnp.sqrt(jnp.where(jnp.isnan(variances), jnp.inf, variances))), status
 
 

@@ -4,11 +4,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, matmul
-from jaxsbl.model.inputs import as_real
-from jaxsbl.model.status import Status, checked, first_fault
+from jaxsbl.linalg import abs2, epsilon, matmul
+from jaxsbl.model.arrays import as_real
+from jaxsbl.model.precision import picks_precision
+from jaxsbl.model.status import Status, checked, first_fault, rounding_status
 
 
+@picks_precision
 def steering(
     positions: ArrayLike,
     azimuth: ArrayLike,
@@ -64,7 +66,14 @@ def _steering(
         lead = 2 * matmul(positions, units.T) - abs2(positions).sum(axis=1)[:, None] / distance
         response = _phasors(lead / (1 + ratio), wavelength) / ratio
     valid = jnp.all(wavelength > 0) & jnp.all(distance is None or distance > 0)
-    return response, first_fault((~(valid & jnp.isfinite(response.sum())), Status.BAD_GEOMETRY))
+    valid &= jnp.isfinite(response.sum())
+    rounding = rounding_status(phase_rounding(positions, wavelength))
+    return response, first_fault((~valid, Status.BAD_GEOMETRY), (True, rounding))
+
+
+def phase_rounding(positions: Array, wavelength: Array) -> Array:
+    """The error, in radians, that rounding makes in the phase at the farthest sensor."""
+    return epsilon(positions) * 2 * jnp.pi * jnp.abs(positions).max() / wavelength.min()
 
 
 def plane_waves(positions: Array, units: Array, wavelength: Array) -> Array:

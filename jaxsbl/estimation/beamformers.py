@@ -1,6 +1,7 @@
 """Spatial filters, one for each atom: the classical ones, and Wipf and Nagarajan's."""
 
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 
 import jax
@@ -12,17 +13,24 @@ from jax.typing import ArrayLike
 from jaxsbl.estimation.filters import Design, measure_filters, unit_gain, wiener
 from jaxsbl.estimation.loading import whiten_loaded
 from jaxsbl.estimation.result import Fit, check_fitted
-from jaxsbl.estimation.subspace import atom_norms, eigenvalue_rounding, split_subspaces, tail_noise
-from jaxsbl.linalg import adjoint, entry_point, epsilon, matmul, safe_divide
+from jaxsbl.estimation.subspace import atom_norms, split_subspaces, tail_noise
+from jaxsbl.linalg import abs2, adjoint, entry_point, epsilon, is_concrete, matmul, safe_divide
+from jaxsbl.model.arrays import as_array
 from jaxsbl.model.frames import whiten_model
-from jaxsbl.model.inputs import Covariance, Data, Inputs, as_array, check_data, check_inputs
+from jaxsbl.model.inputs import Covariance, Data, Inputs, check_data, check_inputs
+from jaxsbl.model.masks import filled, restore
+from jaxsbl.model.precision import keep_double, picks_precision
 from jaxsbl.model.priors import Blocks
+from jaxsbl.model.rounding import check_range, with_usable_noise
 from jaxsbl.model.scaling import Scaled, scale
-from jaxsbl.model.status import Status, checked, first_fault
+from jaxsbl.model.status import Status, checked
+
+# An eigenvalue of S keeps about three digits while it is this many times their rounding.
+_CLEAR_OF_ROUNDING = 100
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Beamformer:
     """Spatial filters and their output. With bins, each array has a leading bins axis.
 
@@ -43,13 +51,38 @@ class Beamformer:
     gain: Array
     normalized: Array
 
+    @picks_precision
     def apply(self, data: ArrayLike) -> Array:
-        """Time courses, (atoms[, snapshots]), from data of shape (sensors[, snapshots])."""
+        """Time courses, (atoms[, snapshots]), from data of shape (sensors[, snapshots]).
+
+        A masked snapshot gives zeros. A sensor may be masked if it was when the filters were made.
+        """
         if isinstance(data, Covariance):
             raise ValueError("apply needs snapshots: a Covariance has no time courses")
-        return _apply(self.weights, check_data(self.weights.shape, data)[0])
+        keep_double(self.weights)
+        samples = check_data(self.weights.shape, data)
+        if np.ma.is_masked(samples):
+            masked = np.ma.getmaskarray(samples).reshape(*self.weights.shape[:-1], -1)
+            unused = ~np.asarray(self.weights).any(axis=-1, keepdims=True)
+            if np.any(masked & ~unused & ~masked.all(axis=-2, keepdims=True)):
+                raise ValueError(
+                    "data has a mask on a sensor that these filters use: make them from data "
+                    "with the same sensors masked"
+                )
+        return _apply(self.weights, as_array("data", filled(samples)))
+
+    def __repr__(self) -> str:
+        if not is_concrete(self.power):
+            return f"Beamformer(weights={self.weights!r}, ...)"
+        *leading, sensors, atoms = self.weights.shape
+        filters = f"{atoms} filters on {sensors} sensors"
+        if leading:
+            return f"Beamformer({filters}, for each of {' x '.join(map(str, leading))})"
+        block = np.argmax(self.power)
+        return f"Beamformer({filters}, highest power {self.power[block]:.4g} at block {block})"
 
 
+@picks_precision
 def mvab(
     dictionary: ArrayLike,
     data: Data,
@@ -76,6 +109,7 @@ def mvab(
     return _mvab(inputs, fraction.astype(inputs.real_dtype))
 
 
+@picks_precision
 def bartlett(
     dictionary: ArrayLike,
     data: Data,
@@ -87,16 +121,19 @@ def bartlett(
     return _bartlett(check_inputs(dictionary, data, noise, prior))
 
 
+@picks_precision
 def rvm_nu(dictionary: ArrayLike, data: Data, fit: Fit) -> Beamformer:
     """RVM-ν: `mvab` with the fitted Σ in place of S. Its peaks estimate the sources' powers."""
-    return _rvm_nu(*check_fitted(dictionary, data, fit))
+    return _rvm(*check_fitted(dictionary, data, fit), unit_gain)
 
 
+@picks_precision
 def rvm_gamma(dictionary: ArrayLike, data: Data, fit: Fit) -> Beamformer:
     """RVM-γ: the filters of the posterior mean, w = γ Σ⁻¹ φ. Sharper than `rvm_nu`, and shrunk."""
-    return _rvm_gamma(*check_fitted(dictionary, data, fit))
+    return _rvm(*check_fitted(dictionary, data, fit), wiener)
 
 
+@picks_precision
 def music(dictionary: ArrayLike, data: Data, sources: int | None = None) -> Array:
     """The MUSIC pseudospectrum, ‖φ‖² over its squared norm outside the signal subspace.
 
@@ -129,52 +166,46 @@ def _apply(weights: Array, samples: Array) -> Array:
 
 @checked
 def _mvab(inputs: Inputs, loading: Array) -> tuple[Beamformer, Array]:
-    scaled = _with_noise(inputs)
-    problem = scaled.problem
     valid = jnp.isfinite(loading) & (loading >= 0)
+    scaled = _with_noise(inputs).refuse_if(~valid, Status.BAD_LOADING)
+    problem = scaled.problem
     load = jnp.where(valid, loading, 1) * safe_divide(problem.power, problem.rank)
-    rounding = eigenvalue_rounding(problem.data, inputs.is_covariance)
-    frame, singular = whiten_loaded(problem, load, rounding)
-    status = first_fault(
-        (scaled.status != 0, scaled.status),
-        (~valid, Status.BAD_LOADING),
-        (singular.any(), Status.NEEDS_LOADING),
-    )
-    return _beamformer(inputs, scaled, frame, unit_gain), status
+    frame, singular = whiten_loaded(problem, load, inputs.eigenvalue_rounding)
+    smallest = 1 / abs2(frame).sum(axis=-1).max(axis=-1)
+    scaled = _check_eigenvalue(inputs, scaled, smallest)
+    # With enough snapshots, it may be rounding alone that has made S singular.
+    is_in_doubt = inputs.is_rounded and inputs.snapshots >= problem.sensors
+    fault = Status.NEEDS_64_BITS if is_in_doubt else Status.NEEDS_LOADING
+    return _beamformer(inputs, scaled.refuse_if(singular.any(), fault), frame, unit_gain)
 
 
 @checked
 def _bartlett(inputs: Inputs) -> tuple[Beamformer, Array]:
     scaled = _with_noise(inputs)
     frame = scaled.problem.identity / jnp.sqrt(scaled.parameters.noise)[:, None, None]
-    return _beamformer(inputs, scaled, frame, unit_gain), scaled.status
+    return _beamformer(inputs, scaled, frame, unit_gain)
 
 
-@checked
-def _rvm_nu(inputs: Inputs, gamma: Array) -> tuple[Beamformer, Array]:
-    scaled = scale(inputs, gamma)
+@partial(checked, static="design")
+def _rvm(inputs: Inputs, gamma: Array, design: Design) -> tuple[Beamformer, Array]:
+    scaled = with_usable_noise(scale(inputs, gamma))
     frame = whiten_model(scaled.problem, scaled.parameters).matrix
-    return _beamformer(inputs, scaled, frame, unit_gain), scaled.status
-
-
-@checked
-def _rvm_gamma(inputs: Inputs, gamma: Array) -> tuple[Beamformer, Array]:
-    scaled = scale(inputs, gamma)
-    frame = whiten_model(scaled.problem, scaled.parameters).matrix
-    return _beamformer(inputs, scaled, frame, wiener), scaled.status
+    return _beamformer(inputs, scaled, frame, design)
 
 
 @checked
 def _music(inputs: Inputs, sources: Array | None) -> tuple[Array, Array]:
-    problem, _, _, status = scale(inputs)
-    rounding = eigenvalue_rounding(problem.data, inputs.is_covariance)
+    scaled = scale(inputs)
+    problem, rounding = scaled.problem, inputs.eigenvalue_rounding
     if sources is None:
         split = split_subspaces(problem, rounding)
         # With no two eigenvalues alike, every one that is not zero is signal.
         distinct = (split.sources == split.rank - 1) | (2 * split.rank <= problem.sensors)
         sources = jnp.clip(jnp.where(distinct, split.rank, split.sources), 1, problem.sensors - 1)
-    norms, outside = atom_norms(problem, split_subspaces(problem, rounding, sources))
+    split = split_subspaces(problem, rounding, sources)
+    norms, outside = atom_norms(problem, split)
     distances = jnp.maximum(outside, epsilon(norms) ** 2 * norms)
+    status = _check_eigenvalue(inputs, scaled, split.weakest).status
     return inputs.drop_bins(safe_divide(norms, distances)), status
 
 
@@ -184,19 +215,30 @@ def _with_noise(inputs: Inputs) -> Scaled:
     if inputs.noise is not None:
         return scaled
     problem, parameters = scaled.problem, scaled.parameters
-    split = split_subspaces(problem, eigenvalue_rounding(problem.data, inputs.is_covariance))
+    split = split_subspaces(problem, inputs.eigenvalue_rounding)
     noise = jnp.where(problem.power > 0, tail_noise(problem, split), parameters.noise)
+    scaled = _check_eigenvalue(inputs, scaled, split.weakest)
     return scaled._replace(parameters=parameters._replace(noise=noise))
 
 
-def _beamformer(inputs: Inputs, scaled: Scaled, frame: Array, design: Design) -> Beamformer:
-    """The filters of a design, in the user's units."""
+def _check_eigenvalue(inputs: Inputs, scaled: Scaled, smallest: Array) -> Scaled:
+    """Ask for the data's other digits if the smallest eigenvalue of S in use is near rounding."""
+    rounding = inputs.eigenvalue_rounding * scaled.problem.power
+    blurred = inputs.is_rounded & jnp.any(smallest < _CLEAR_OF_ROUNDING * rounding)
+    return scaled.refuse_if(blurred, Status.NEEDS_64_BITS)
+
+
+def _beamformer(
+    inputs: Inputs, scaled: Scaled, frame: Array, design: Design
+) -> tuple[Beamformer, Array]:
+    """The filters of a design, in the user's units, and the status."""
     problem, parameters, units, _ = scaled
     weights, power, gain, noise_gain = measure_filters(design, problem, parameters, frame)
     result = Beamformer(
-        weights=weights,
+        weights=restore(weights, inputs.measured.sensors, 1),
         power=units.user_gamma(power),
         gain=units.user_gamma(gain),
         normalized=safe_divide(power, parameters.noise[:, None] * noise_gain),
     )
-    return jax.tree.map(inputs.drop_bins, result)
+    status = check_range(check_range(scaled, power), gain).status
+    return jax.tree.map(inputs.drop_bins, result), status

@@ -11,9 +11,18 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.pruning import gains_and_coupling, weakest
-from jaxsbl.linalg import abs2, adjoint, matmul, safe_divide, select, sequential_on_cpu
+from jaxsbl.linalg import (
+    abs2,
+    adjoint,
+    loop_until_stopped,
+    matmul,
+    safe_divide,
+    select,
+    sequential_on_cpu,
+)
 from jaxsbl.model.evidence import evaluate, optimality
 from jaxsbl.model.frames import View, refine_view, view_in
+from jaxsbl.model.intercept import centred
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.driver import Solution, unsolved
 from jaxsbl.solvers.newton import dense_start
@@ -68,8 +77,9 @@ def significant_model(
         return best, noise, passes + 1, ~again, polishing
 
     def run() -> _Model:
-        carry = nothing, _FIRST_NOISE * parameters.noise, 1, False, False
-        return lax.while_loop(lambda carry: ~carry[-1], search, carry)[0]
+        power = abs2(centred(problem, problem.data)).sum(axis=(1, 2))
+        carry = nothing, _FIRST_NOISE * safe_divide(power, problem.rank), 1, False, False
+        return loop_until_stopped(problem.stop, lambda carry: ~carry[-1], search, carry)[0]
 
     # XLA would hoist sensors × sensors arrays out of a loop that never runs.
     best = lax.cond(skip, lambda: nothing, run)
@@ -84,7 +94,7 @@ def _candidates(problem: Problem, empty: Parameters, best: _Model) -> tuple[Arra
         pool = choose_pool(problem, known, evaluate(problem, empty._replace(gamma=known)))
         problem, empty = problem.take(pool), empty.take(pool)
     gamma = dense_start(problem, empty, count, _DENSE_STEPS, _FLOOR_DECAY)
-    leaders = largest(gamma > 0, count)
+    leaders = largest(gamma, count)
     return pool[leaders], empty._replace(gamma=gamma[leaders])
 
 
@@ -120,7 +130,7 @@ def _eliminate(
         return best, parameters, view, steps, done
 
     carry = best, start, view_in(leaders), 1, False
-    return lax.while_loop(lambda carry: ~carry[-1], advance, carry)[0]
+    return loop_until_stopped(problem.stop, lambda carry: ~carry[-1], advance, carry)[0]
 
 
 def _mackay_step(

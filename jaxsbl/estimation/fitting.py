@@ -1,5 +1,6 @@
 """Fitting the variances: type-II maximum likelihood."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
@@ -10,18 +11,22 @@ from jaxsbl.estimation import pruning
 from jaxsbl.estimation.implicit import differentiable, has_derivative, trusted_if
 from jaxsbl.estimation.result import Fit
 from jaxsbl.estimation.routes import solve
-from jaxsbl.linalg import entry_point
+from jaxsbl.linalg import abs2, entry_point, stop_flag
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
+from jaxsbl.model.intercept import centred, find_constants
+from jaxsbl.model.precision import picks_precision
 from jaxsbl.model.priors import Blocks
-from jaxsbl.model.scaling import scale
+from jaxsbl.model.problem import Problem
+from jaxsbl.model.scaling import ZERO_NOISE, scale
 from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.newton import Newton
 
-# Data whose estimated noise is below this share of its power may pass for noiseless.
-_NOISELESS = 1e-4
+# Targets are mostly an offset if less than this share of their power is left once centred.
+_MOSTLY_OFFSET = 1e-2
 
 
+@picks_precision
 def fit(
     dictionary: ArrayLike,
     data: Data,
@@ -75,27 +80,33 @@ def fit(
     if prune not in (True, False):
         raise ValueError(f"prune must be True or False, not {prune!r}")
     gamma = None if init is None else check_gamma("init", init, inputs)
-    return fit_inputs(inputs, solver, gamma, bool(prune), stacklevel=4)
+    return fit_inputs(inputs, solver, gamma, bool(prune), stacklevel=5)
 
 
 def fit_inputs(
     inputs: Inputs, solver: Solver, init: Array | None, prune: bool, stacklevel: int
 ) -> Fit:
     """`fit`, on arguments that have been checked."""
-    result = _fit(inputs, solver, init, prune)
+    with stop_flag() as stop:
+        result = _fit(inputs, solver, init, prune, stop)
     report_if_direct(result, result.status, "fit", stacklevel)
     return result
 
 
 @partial(entry_point, static="prune")
-def _fit(inputs: Inputs, solver: Solver, init: Array | None, prune: bool) -> Fit:
+def _fit(
+    inputs: Inputs, solver: Solver, init: Array | None, prune: bool, stop: Array | None
+) -> Fit:
     problem, start, units, fault = solver.admit(scale(inputs, init).shortened())
+    constants, barely_varies = find_constants(inputs.add_bins(inputs.dictionary))
+    problem = replace(problem, constants=constants, stop=stop)
     least = problem.least_noise
-    unresolved = jnp.any(2 * start.noise < least)
-    start = start._replace(noise=jnp.maximum(start.noise, unresolved * least))
+    too_small = jnp.any(2 * start.noise < least)
+    start = start._replace(noise=jnp.maximum(start.noise, too_small * least))
     given, solution = solve(inputs, solver, problem, start, init is not None)
-    if inputs.noise is None:
-        unresolved = jnp.any((least > _NOISELESS * start.noise) & (given.noise < 1.001 * least))
+    unresolved = (
+        too_small | (inputs.is_single & barely_varies) | _hides_signal(inputs, problem, given.noise)
+    )
     if prune:
         solution = pruning.prune(problem, solution, solver.tol)
     status = first_fault(
@@ -108,7 +119,7 @@ def _fit(inputs: Inputs, solver: Solver, init: Array | None, prune: bool) -> Fit
     parameters, cost = differentiable(problem, given, solution)
     values = (
         units.user_gamma(parameters.gamma),
-        inputs.drop_bins(units.user_noise(parameters.noise)),
+        inputs.restore_noise(units.user_noise(parameters.noise)),
         jnp.zeros_like(cost) if parameters.rho is None else parameters.rho,
         units.user_cost(cost, problem),
     )
@@ -123,3 +134,15 @@ def _fit(inputs: Inputs, solver: Solver, init: Array | None, prune: bool) -> Fit
     return Fit(
         gamma, noise, rho, cost, optimality, solution.steps, status, inputs.size, inputs.snapshots
     )
+
+
+def _hides_signal(inputs: Inputs, problem: Problem, noise: Array) -> Array:
+    """Whether the noise is the least that the precision resolves, with maybe a signal below it."""
+    if not inputs.is_coarse:
+        return jnp.array(False)
+    if inputs.noise is None:
+        return jnp.any(noise < 1.001 * problem.least_noise)
+    # With noise=0 the user accepts that level, but it should not be set by the targets' offset.
+    variation = abs2(centred(problem, problem.data)).sum(axis=(1, 2))
+    is_least = noise < 1.001 * ZERO_NOISE * problem.least_noise
+    return jnp.any(is_least & (variation < _MOSTLY_OFFSET * problem.power))

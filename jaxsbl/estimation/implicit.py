@@ -25,7 +25,7 @@ from jaxsbl.linalg import (
     safe_divide,
     safe_sqrt,
     sequential_on_cpu,
-    solve_positive,
+    solve_general,
 )
 from jaxsbl.model.curvature import curvature
 from jaxsbl.model.evidence import cost_of, in_support
@@ -147,11 +147,12 @@ def solve_free(
 
 
 def _solve_part(hessian: Array, free: Array, right: Array) -> Array:
-    scale = free * safe_divide(1, safe_sqrt(diagonal(hessian)))
+    scale = free * safe_divide(1, safe_sqrt(jnp.abs(diagonal(hessian))))
     # Duplicate columns leave H singular, and share the change between them.
     ridge = jnp.where(scale > 0, 32 * epsilon(hessian), 1)
     matrix = hessian * scale * scale[:, None] + ridge * identity_like(hessian)
-    found = scale * solve_positive(matrix, (scale * right)[:, None])[:, 0]
+    # Within its tolerance of a flat minimum, a solution can have a slightly indefinite Hessian.
+    found = scale * solve_general(matrix, (scale * right)[:, None])[:, 0]
     # Away from a minimum the solve can fail, which must not spoil a zero cotangent.
     return jnp.where(jnp.all(right == 0), 0, found)
 

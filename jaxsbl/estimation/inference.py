@@ -4,13 +4,15 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.filters import wiener
 from jaxsbl.estimation.moments import moments
 from jaxsbl.estimation.result import Fit, check_fitted
-from jaxsbl.linalg import adjoint, identity_like, times_adjoint
+from jaxsbl.linalg import adjoint, diagonal, epsilon, identity_like, times_adjoint
+from jaxsbl.model.arrays import as_array
 from jaxsbl.model.evidence import cost_of
 from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.inputs import (
@@ -21,10 +23,16 @@ from jaxsbl.model.inputs import (
     check_gamma,
     check_inputs,
 )
+from jaxsbl.model.masks import restore
+from jaxsbl.model.precision import picks_precision
 from jaxsbl.model.priors import Blocks
+from jaxsbl.model.rounding import check_noise_level, check_range, with_usable_noise
 from jaxsbl.model.scaling import scale
-from jaxsbl.model.status import checked
+from jaxsbl.model.status import Status, checked, is_invalid
 from jaxsbl.model.whitening import whiten
+
+# Σ keeps its noise to about a percent while that is this many times the rounding of the signal.
+_NOISE_DIGITS = 100
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +44,7 @@ class Posterior:
     ----------
     mean
         Of shape (atoms,) or (atoms, snapshots), like the data; ``None`` for a `Covariance`.
+        A masked snapshot has the prior's mean of 0.
     variance
         Of shape (atoms,), the same for every snapshot.
     """
@@ -44,11 +53,13 @@ class Posterior:
     variance: Array
 
 
+@picks_precision
 def posterior(dictionary: ArrayLike, data: Data, fit: Fit) -> Posterior:
     """The posterior of the amplitudes under a fit, for the fitted data or for other data."""
     return _posterior(*check_fitted(dictionary, data, fit))
 
 
+@picks_precision
 def cost(
     dictionary: ArrayLike,
     data: Data,
@@ -63,38 +74,44 @@ def cost(
     return _cost(inputs, check_gamma("gamma", gamma, inputs))
 
 
+@picks_precision
 def model_covariance(dictionary: ArrayLike, fit: Fit) -> Covariance:
     """The fitted Σ = noise + Σ_b γ_b Φ_b C Φ_bᴴ: what S would be were sources uncorrelated."""
-    atoms = check_dictionary(dictionary)
-    silence = jnp.zeros(atoms.shape[:-1], jnp.float32)
+    atoms = as_array("dictionary", check_dictionary(dictionary))
+    silence = np.zeros(atoms.shape[:-1], np.float32)
     return Covariance(_model_covariance(*check_fitted(atoms, silence, fit)), fit.snapshots)
 
 
 @checked
 def _posterior(inputs: Inputs, gamma: Array) -> tuple[Posterior, Array]:
-    problem, parameters, units, status = scale(inputs, gamma)
-    samples = inputs.add_bins(jnp.where(status == 0, inputs.data, 0))
+    scaled = with_usable_noise(scale(inputs, gamma))
+    problem, parameters, units, status = scaled
+    samples = inputs.add_bins(jnp.where(is_invalid(status), 0, inputs.data))
     samples = samples.reshape(*samples.shape[:2], -1)[..., : 0 if inputs.is_covariance else None]
     # Samples in the atoms' units give the mean in the user's, so that a large one is written once.
     problem = replace(problem, data=whiten(problem.whitener, samples))
     mean, variance = moments(problem, parameters)
+    status = check_range(scaled, variance).status
     variance = inputs.drop_bins(units.user_gamma(variance))
     if inputs.is_covariance:
         return Posterior(None, variance), status
     mean = mean.reshape(*variance.shape, *inputs.data.shape[variance.ndim :])
-    return Posterior(mean, variance), status
+    return Posterior(restore(mean, inputs.measured.snapshots, -1), variance), status
 
 
 @checked
 def _cost(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
-    problem, parameters, units, status = scale(inputs, gamma).shortened()
-    value = cost_of(problem, parameters, whiten_model(problem, parameters))
-    return units.user_cost(value, problem), status
+    scaled = scale(inputs, gamma).shortened()
+    problem, parameters, units, _ = scaled
+    whitener = whiten_model(problem, parameters)
+    value = units.user_cost(cost_of(problem, parameters, whitener), problem)
+    return value, check_noise_level(scaled, whitener.matrix).status
 
 
 @checked
 def _model_covariance(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
-    problem, parameters, units, status = scale(inputs, gamma)
+    scaled = scale(inputs, gamma)
+    problem, parameters, units, _ = scaled
     atoms = problem.dictionary.astype(problem.data.dtype)
     weighted, _ = wiener(
         problem, parameters._replace(gamma=units.user_gamma(parameters.gamma)), atoms
@@ -103,4 +120,8 @@ def _model_covariance(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
     noise = units.user_noise(parameters.noise)
     if noise.ndim < 3:
         noise = noise.reshape(len(noise), -1, 1) * identity_like(signal)
-    return inputs.drop_bins(noise + (signal + adjoint(signal)) / 2), status
+    matrix = noise + (signal + adjoint(signal)) / 2
+    drowned = jnp.any(diagonal(noise) < _NOISE_DIGITS * epsilon(noise) * diagonal(signal))
+    scaled = scaled.refuse_if(drowned, Status.NEEDS_64_BITS)
+    scaled = scaled.refuse_if(~jnp.isfinite(diagonal(matrix)).all(), Status.OUT_OF_RANGE)
+    return inputs.drop_bins(matrix), scaled.status

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxsbl.estimation.elimination import significant_model
 from jaxsbl.estimation.implicit import differentiable
 from jaxsbl.estimation.pruning import leading_blocks
-from jaxsbl.estimation.subspace import eigenvalue_rounding, split_subspaces, tail_noise
+from jaxsbl.estimation.subspace import split_subspaces, tail_noise
 from jaxsbl.linalg import (
     abs2,
     adjoint,
@@ -30,6 +30,7 @@ from jaxsbl.linalg import (
 )
 from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.inputs import Inputs
+from jaxsbl.model.intercept import centred
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.driver import Solution
 
@@ -44,18 +45,19 @@ _ENOUGH_FREEDOM = 64
 def estimate_noise(
     problem: Problem,
     parameters: Parameters,
-    is_covariance: bool,
+    rounding: float,
     tol: ArrayLike,
     joint: Solution | None,
 ) -> Array:
     """The noise of each bin. In ``parameters`` it is the data's mean power.
 
     ``joint`` is an attempt to maximise the evidence in γ and the noise on a small support.
+    Eigenvalues below ``rounding`` times the largest count as zero.
     """
     noise, trusted = jnp.zeros_like(parameters.noise), jnp.zeros(len(problem.data), bool)
     reach = min(problem.sensors, problem.snapshots)
     if reach >= max(_LEAST_WHITE, min(problem.sensors / 2, _ENOUGH_SNAPSHOTS)):
-        split = split_subspaces(problem, eigenvalue_rounding(problem.data, is_covariance))
+        split = split_subspaces(problem, rounding)
         white = split.rank - split.sources
         noise, trusted = tail_noise(problem, split), (white >= _LEAST_WHITE) & (2 * white > reach)
 
@@ -81,6 +83,9 @@ def least_squares_noise(problem: Problem, otherwise: Array) -> Array:
     A ridge at the precision keeps dependent atoms from being counted twice.
     """
     columns = problem.columns(None, None)
+    if problem.constants is not None:
+        # Centring keeps the span, and sets a feature with a large mean apart from the intercept.
+        columns = jnp.where(problem.constants, columns, centred(problem, columns))
     units = safe_divide(columns, safe_sqrt(column_sums(abs2(columns)))[:, None])
     ones = partial(jnp.ones, dtype=otherwise.dtype)
     plain = replace(problem, dictionary=units, whitener=ones(units.shape[:2]), size=1)

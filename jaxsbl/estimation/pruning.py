@@ -3,7 +3,7 @@
 from statistics import NormalDist
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import (
@@ -13,6 +13,7 @@ from jaxsbl.linalg import (
     diagonal,
     gram,
     identity_like,
+    loop_until_stopped,
     matmul,
     sequential_on_cpu,
 )
@@ -67,7 +68,9 @@ def _prune(capacity: int, problem: Problem, solution: Solution, tol: ArrayLike) 
     gamma = solution.parameters.gamma
     start = solution.parameters._replace(gamma=gamma * in_support(gamma, solution.s, solution.q))
     first = solution._replace(parameters=start).take(blocks)
-    last, _ = lax.while_loop(lambda carry: carry[1], thin, (first, jnp.array(True)))
+    last, _ = loop_until_stopped(
+        problem.stop, lambda carry: carry[1], thin, (first, jnp.array(True))
+    )
 
     def spread(values: Array) -> Array:
         return jnp.zeros_like(gamma).at[blocks].set(values)

@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import is_traced
+from jaxsbl.linalg import is_concrete, is_traced
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
+from jaxsbl.model.precision import keep_double
 from jaxsbl.model.priors import Blocks
 from jaxsbl.model.status import Status
 
@@ -49,14 +50,18 @@ class Fit:
     block_size: int = field(metadata={"static": True})
     snapshots: float = field(metadata={"static": True})
 
+    def __post_init__(self) -> None:
+        # np.savez stores these two numbers as arrays, which JAX cannot take as a tree's structure.
+        for name in "block_size", "snapshots":
+            object.__setattr__(self, name, np.asarray(getattr(self, name)).item())
+
     @property
     def converged(self) -> Array:
         """Whether the inputs were valid and the optimality met the solver's tolerance."""
         return self.status == int(Status.CONVERGED)
 
     def __repr__(self) -> str:
-        concrete = isinstance(self.status, Array | np.ndarray | np.generic)
-        if not concrete or is_traced(self):
+        if not is_concrete(self.status) or is_traced(self):
             return f"Fit(gamma={self.gamma!r}, ...)"
         blocks = self.gamma.shape[-1]
         if self.status.ndim:
@@ -65,7 +70,7 @@ class Fit:
         parts = [
             f"{Status(int(self.status)).name.lower()} after {self.steps} steps",
             f"{np.count_nonzero(self.gamma)} of {blocks} blocks non-zero",
-            f"noise of shape {self.noise.shape}" if self.noise.ndim else f"noise={self.noise:.4g}",
+            describe_noise(self.noise),
             *([f"rho={self.rho:.4g}"] if self.block_size > 1 else []),
             f"cost={self.cost:.6g}",
             f"optimality={self.optimality:.1e}",
@@ -73,9 +78,15 @@ class Fit:
         return f"Fit({', '.join(parts)})"
 
 
+def describe_noise(noise: Array) -> str:
+    """The noise of one trial, for a repr."""
+    return f"noise of shape {noise.shape}" if noise.ndim else f"noise={noise:.4g}"
+
+
 def check_fitted(dictionary: ArrayLike, data: Data, fit: Fit) -> tuple[Inputs, Array]:
     """The inputs and γ of a function that applies a fit to data."""
     if not isinstance(fit, Fit):
         raise ValueError(f"fit must be the result of jaxsbl.fit, not {type(fit).__name__}")
+    keep_double(fit.cost)
     inputs = check_inputs(dictionary, data, fit.noise, Blocks(fit.block_size, fit.rho))
     return inputs, check_gamma("fit.gamma", fit.gamma, inputs)

@@ -26,7 +26,7 @@ def solve(
         # Maximising in γ and the noise together also gives the default solver's answer.
         newton = solver if is_default else Newton(solver.tol)
         joint = _attempt(newton, replace(problem, learn_noise=True), given)
-        noise = estimate_noise(problem, given, inputs.is_covariance, solver.tol, joint)
+        noise = estimate_noise(problem, given, inputs.eigenvalue_rounding, solver.tol, joint)
         given = given._replace(noise=noise)
         return given, finish(solver, problem, given, joint if is_default else None)
 

@@ -11,7 +11,6 @@ from jaxsbl.linalg import (
     abs2,
     adjoint,
     column_sums,
-    epsilon,
     gram,
     matmul,
     principal_axes,
@@ -35,6 +34,8 @@ class Subspaces(NamedTuple):
     """On the rest of the space."""
     signal: Array
     """The first few eigenvectors, with zeros for those that are not signal."""
+    weakest: Array
+    """The eigenvalue after the signal's, or the last one if few snapshots leave none after."""
 
 
 def split_subspaces(problem: Problem, rounding: float, sources: Array | None = None) -> Subspaces:
@@ -49,7 +50,11 @@ def split_subspaces(problem: Problem, rounding: float, sources: Array | None = N
     tail = jnp.arange(problem.sensors) >= sources[..., None]
     tail = jnp.broadcast_to(tail, values.shape)
     projector = tail_projector(gram(problem.data), values, vectors, tail)
-    return Subspaces(sources, rank, projector, (vectors * ~tail[:, None])[..., :_FEW_SOURCES])
+    signal = (vectors * ~tail[:, None])[..., :_FEW_SOURCES]
+    possible = jnp.arange(problem.sensors) < problem.snapshots
+    next_after = jnp.cumsum(tail, axis=-1) <= 1
+    weakest = jnp.min(values, axis=-1, where=possible & next_after, initial=jnp.inf)
+    return Subspaces(sources, rank, projector, signal, weakest)
 
 
 def _norms(problem: Problem, split: Subspaces, few: bool = False) -> tuple[Array, Array]:
@@ -85,11 +90,6 @@ def tail_noise(problem: Problem, split: Subspaces) -> Array:
     sensors = jnp.where(split.rank < problem.snapshots, split.rank, sensors)
     freedom = (sensors - split.sources) * jnp.maximum(1 - split.sources / problem.snapshots, 0.1)
     return residual / jnp.maximum(freedom, 0.1).astype(residual.dtype)
-
-
-def eigenvalue_rounding(data: Array, is_covariance: bool) -> float:
-    """Relative rounding in the eigenvalues of S, of which snapshots hold twice the digits."""
-    return 8 * epsilon(data) if is_covariance else (16 * epsilon(data)) ** 2
 
 
 def _shortest_description(problem: Problem, values: Array, rank: Array) -> Array:

@@ -1,16 +1,18 @@
 """Every product, factorisation and solve. Leading axes are batch axes throughout."""
 
-from jaxsbl.linalg.batching import sequential_on_cpu, single_threaded_lapack
-from jaxsbl.linalg.compiling import COMPILER_OPTIONS, entry_point, is_traced
+from jaxsbl.linalg.batching import sequential_on_cpu
+from jaxsbl.linalg.compiling import COMPILER_OPTIONS, entry_point, is_concrete, is_direct, is_traced
+from jaxsbl.linalg.interrupts import loop_until_stopped, stop_flag
 from jaxsbl.linalg.lapack import (
     cholesky_solve,
     eigh,
     principal_axes,
     qr,
+    solve_general,
     solve_positive,
     solve_upper,
 )
-from jaxsbl.linalg.memory import largest_array, require_memory
+from jaxsbl.linalg.memory import largest_array, require_memory, require_working_memory
 from jaxsbl.linalg.products import (
     abs2,
     adjoint,
@@ -45,6 +47,7 @@ from jaxsbl.linalg.roots import (
     tail_projector,
 )
 from jaxsbl.linalg.sharding import is_sharded, replicated, shard_automatically
+from jaxsbl.linalg.threads import single_threaded_lapack
 
 __all__ = [
     "COMPILER_OPTIONS",
@@ -70,10 +73,13 @@ __all__ = [
     "inflation",
     "inner",
     "invert_positive",
+    "is_concrete",
+    "is_direct",
     "is_sharded",
     "is_traced",
     "is_well_conditioned",
     "largest_array",
+    "loop_until_stopped",
     "matmul",
     "matvec",
     "principal_axes",
@@ -81,15 +87,18 @@ __all__ = [
     "qr",
     "replicated",
     "require_memory",
+    "require_working_memory",
     "safe_divide",
     "safe_sqrt",
     "select",
     "sequential_on_cpu",
     "shard_automatically",
     "single_threaded_lapack",
+    "solve_general",
     "solve_positive",
     "solve_upper",
     "span_basis",
+    "stop_flag",
     "tail_projector",
     "times_adjoint",
 ]

@@ -6,15 +6,12 @@ LAPACK call over the thread pool and blocks until it ends, so two independent ca
 for the thread that the other holds. An unbatched call never waits.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, wraps
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar
 
 import jax
-import scipy.linalg  # noqa: F401  Loads the LAPACK that JAX calls, for threadpoolctl to find.
 from jax import lax
-from threadpoolctl import ThreadpoolController
 
 R = TypeVar("R")
 
@@ -45,16 +42,3 @@ def sequential_on_cpu(function: Callable[..., R]) -> Callable[..., R]:
         return results, jax.tree.map(lambda _: True, results)
 
     return wraps(function)(lambda *args: batchable(*lax.stop_gradient(args)))
-
-
-@contextmanager
-def single_threaded_lapack() -> Iterator[None]:
-    """Keep LAPACK to the calling thread while the block runs.
-
-    After each factorisation its workers spin, on the cores that XLA's products need.
-    """
-    with _libraries().limit(limits=1, user_api="blas"):
-        yield
-
-
-_libraries = cache(ThreadpoolController)

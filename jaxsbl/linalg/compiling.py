@@ -1,14 +1,16 @@
 """Compiling the package's entry points."""
 
-from collections.abc import Callable
-from functools import cache, wraps
+import inspect
+from collections.abc import Callable, Hashable
+from functools import lru_cache, wraps
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxsbl.linalg.batching import single_threaded_lapack
-from jaxsbl.linalg.memory import largest_array, require_memory
+from jaxsbl.linalg.memory import largest_array, require_traced_memory, require_working_memory
+from jaxsbl.linalg.threads import single_threaded_lapack
 
 R = TypeVar("R")
 
@@ -18,13 +20,26 @@ COMPILER_OPTIONS: dict[str, Any] = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
 
+# A compiled fit holds about 17 MB and 200 memory maps, of which Linux allows a process 65,530.
+_MOST_PROGRAMS = 48
+
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
+
+
+def is_direct() -> bool:
+    """Whether the caller is outside every transformation, such as ``jit``, ``vmap`` or ``grad``."""
+    return get_opaque_trace_state() == _UNTRANSFORMED
 
 
 def is_traced(tree: Any) -> bool:
     """Whether a transformation is passing through any of the arrays."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_concrete(leaf: Any) -> bool:
+    """Whether a result's field holds numbers, and not a tracer, a shape or an axis for ``vmap``."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not is_traced(leaf)
 
 
 def _direct_options() -> dict[str, Any]:
@@ -35,29 +50,58 @@ def _direct_options() -> dict[str, Any]:
 
 
 def entry_point(function: Callable[..., R], static: str | tuple = ()) -> Callable[..., R]:
-    """``jax.jit``, with a check of size and the settings that only a direct call can choose."""
-    traced_once = jax.jit(function, static_argnames=static, inline=True)
+    """``jax.jit``, with a check of memory and the settings that only a direct call can choose.
 
-    @wraps(function)
-    def sized(*args: Any, **options: Any) -> R:
-        # An accelerator's allocator refuses by itself.
-        if jax.default_backend() == "cpu":
-            program = traced_once.trace(*args, **options).jaxpr.jaxpr
-            require_memory(largest_array(program), "the largest array of this call")
-        return traced_once(*args, **options)
+    ``static`` names the arguments that are not arrays.
+    """
+    parameters = list(inspect.signature(function).parameters)
+    static_names = (static,) if isinstance(static, str) else static
 
-    nested = jax.jit(sized, static_argnames=static)
+    def with_check(settings: tuple, arrays: dict) -> R:
+        program = _jit(function, settings, inline=True)
+        require_traced_memory(program, arrays, largest_array(program.trace(arrays).jaxpr.jaxpr))
+        return program(arrays)
 
-    # Asking for the backend starts it, which importing must not do.
-    @cache
-    def direct() -> Callable[..., R]:
-        return jax.jit(sized, static_argnames=static, compiler_options=_direct_options())
+    with_check.__name__ = function.__name__
+    nested = jax.jit(with_check, static_argnums=0)
 
     @wraps(function)
     def call(*args: Any, **options: Any) -> R:
-        if get_opaque_trace_state() != _UNTRANSFORMED:
-            return nested(*args, **options)
-        with single_threaded_lapack():
-            return jax.block_until_ready(direct()(*args, **options))
+        arrays = dict(zip(parameters, args, strict=False)) | options
+        settings = tuple((name, arrays.pop(name)) for name in static_names)
+        if not is_direct():
+            return nested(settings, arrays)
+        leaves, structure = jax.tree.flatten(arrays)
+        return _program(function, settings, structure, *map(jax.typeof, leaves)).run(arrays)
 
     return call
+
+
+def _jit(function: Callable, settings: tuple, **options: Any) -> Any:
+    """A new jitted function of one dict of arrays. What JAX caches for it is freed with it."""
+
+    def with_settings(arrays: dict) -> Any:
+        return function(**arrays, **dict(settings))
+
+    with_settings.__name__ = function.__name__
+    return jax.jit(with_settings, **options)
+
+
+class _Program:
+    """An entry point, for direct calls with arguments of one set of shapes and dtypes."""
+
+    def __init__(self, function: Callable, settings: tuple) -> None:
+        self.jitted = _jit(function, settings, compiler_options=_direct_options())
+        self.largest: int | None = None
+
+    def run(self, arrays: dict) -> Any:
+        if self.largest is None:
+            self.largest = largest_array(self.jitted.trace(arrays).jaxpr.jaxpr)
+        require_working_memory(self.largest, lambda: self.jitted.lower(arrays).compile())
+        with single_threaded_lapack():
+            return jax.block_until_ready(self.jitted(arrays))
+
+
+@lru_cache(_MOST_PROGRAMS)
+def _program(function: Callable, settings: tuple, *_layout: Hashable) -> _Program:
+    return _Program(function, settings)

@@ -49,6 +49,12 @@ def solve_positive(matrix: Array, right: Array) -> Array:
 
 
 @_batched
+def solve_general(matrix: Array, right: Array) -> Array:
+    """``matrix``⁻¹ ``right``, for any matrix that is not singular."""
+    return jnp.linalg.solve(matrix, right)
+
+
+@_batched
 def solve_upper(factor: Array, right: Array) -> Array:
     """``factor``⁻¹ ``right``, for an upper triangular factor."""
     return lax.linalg.triangular_solve(factor, right, left_side=True, lower=False)

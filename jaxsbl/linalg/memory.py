@@ -1,8 +1,100 @@
-"""How much memory a traced function needs, and refusing what the machine does not have."""
+"""Refusing a program that needs more memory than is free.
+
+The system would grant the memory, and kill the process when it came to be used. An accelerator's
+allocator refuses by itself, so only programs for a CPU are checked.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
+from jax import lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
+
+# No program here needs more working memory than this many times its largest array.
+_LARGEST_ARRAYS = 24
+# Asking the system what is free takes longer than a call that needs fewer bytes than this.
+_NEGLIGIBLE = 2**24
+
+_OWN_GROUPS, _ALL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# Linux limits a container's memory through a control group. For versions 2 and 1 of those, these
+# are the controller's name, the files of the limit and of the use, and the prefix of the totals.
+_GROUP_VERSIONS = [
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+]
+
+
+def available_memory() -> int:
+    """Bytes that this process can still take, within the machine and within its container."""
+    room = [psutil.virtual_memory().available]
+    lines = _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []
+    own_groups = dict(line.split(":", 2)[1:] for line in lines)
+    for controller, *files in _GROUP_VERSIONS:
+        own = Path(own_groups.get(controller, "").lstrip("/"))
+        for group in own, *own.parents:
+            room += _room_in_group(_ALL_GROUPS / controller / group, *files)
+    return min(room)
+
+
+def _room_in_group(folder: Path, limit_file: str, use_file: str, prefix: str) -> list[int]:
+    """The bytes left under a control group's limit, in a list that is empty if it has none."""
+    try:
+        limit, used = (int((folder / name).read_text()) for name in (limit_file, use_file))
+        totals = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):
+        return []
+    # The use includes cached files, which Linux gives up when the memory is needed.
+    cached = sum(int(totals.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+    return [limit - used + cached]
+
+
+def require_memory(size: int, subject: str) -> None:
+    """Raise ``MemoryError`` if ``size`` bytes are not available."""
+    if size > _NEGLIGIBLE and size > (available := available_memory()):
+        raise MemoryError(
+            f"{subject} needs {size / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB are "
+            "available"
+        )
+
+
+def require_working_memory(largest: int, compiled: Callable[[], jax.stages.Compiled]) -> None:
+    """Raise unless the results and scratch space of a program fit in memory.
+
+    Only the compiler knows how much those take. Compiling is slow, so it is asked only when
+    ``largest``, the bytes in the program's largest array, leaves the answer in doubt.
+    """
+    most = _LARGEST_ARRAYS * largest
+    if jax.default_backend() == "cpu" and most > _NEGLIGIBLE and most > available_memory():
+        sizes: Any = compiled().memory_analysis()
+        require_memory(sizes.temp_size_in_bytes + sizes.output_size_in_bytes, "this call")
+
+
+def require_traced_memory(function: Callable, args: Any, largest: int) -> None:
+    """`require_working_memory` for ``function(args)`` under a trace, and for any ``vmap`` of it."""
+
+    def compiled() -> jax.stages.Compiled:
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_NO_MESH):
+            return jax.jit(function).lower(shapes).compile()
+
+    require_working_memory(largest, compiled)
+
+    # vmap transforms a traced program without running its Python again, except for custom rules.
+    watch = jax.custom_batching.custom_vmap(lambda args: None)
+
+    @watch.def_vmap
+    def check_batch(size: int, mapped: list, args: Any) -> tuple[None, None]:
+        axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+        require_traced_memory(jax.vmap(function, axes), args, size * largest)
+        return None, None
+
+    watch(lax.stop_gradient(args))
+
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def largest_array(jaxpr: Jaxpr) -> int:
@@ -13,12 +105,3 @@ def largest_array(jaxpr: Jaxpr) -> int:
         sizes += [array.size * array.dtype.itemsize for array in shaped]
         sizes += map(largest_array, jaxprs_in_params(equation.params))
     return max(sizes)
-
-
-def require_memory(size: int, subject: str) -> None:
-    """Raise for more bytes than the hosts have. The system may grant them, and kill us later."""
-    total = psutil.virtual_memory().total * jax.process_count()
-    if size > total:
-        raise MemoryError(
-            f"{subject} needs {size / 1e9:,.1f} GB, and there are {total / 1e9:,.1f} GB of memory"
-        )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import is_traced
+from jaxsbl.model.arrays import as_array, as_given, cast_to, is_complex, working_dtype
+from jaxsbl.model.masks import Measured, remove_unmeasured, restore
+from jaxsbl.model.precision import is_single
 from jaxsbl.model.priors import Blocks
 
 
@@ -56,6 +58,9 @@ class Inputs:
     learn_rho: bool = field(metadata={"static": True})
     independence: float | Array = 1.0
     """Independent snapshots over ``snapshots``. A new value does not compile again."""
+    measured: Measured = field(default_factory=Measured)
+    is_stored_single: bool = field(default=False, metadata={"static": True})
+    """Whether the user's own data has only single precision, however it has been widened since."""
 
     @property
     def bin_shape(self) -> tuple[int, ...]:
@@ -69,6 +74,42 @@ class Inputs:
     def real_dtype(self) -> np.dtype:
         return np.finfo(self.data.dtype).dtype
 
+    @property
+    def is_single(self) -> bool:
+        """Whether the work is done in single precision."""
+        return is_single(self.data)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether the user's data has digits that this precision drops."""
+        return self.is_single and not self.is_stored_single
+
+    @property
+    def data_rounding(self) -> float:
+        """The relative error of the data's entries."""
+        return float(np.finfo(np.float32 if self.is_stored_single else self.real_dtype).eps)
+
+    @property
+    def eigenvalue_rounding(self) -> float:
+        """Relative rounding in the eigenvalues of S, of which snapshots hold twice the digits."""
+        return 8 * self.data_rounding if self.is_covariance else (16 * self.data_rounding) ** 2
+
+    @property
+    def resolution(self) -> float:
+        """The least noise that can be resolved, as a share of the data's power.
+
+        From snapshots, rounding moves q/s by about epsilon / √resolution. That is 3e-4 in single
+        precision, and 1e-6 in double, which so has room for targets that are mostly an offset.
+        """
+        if self.is_covariance:
+            return self.data_rounding
+        return float(np.finfo(self.real_dtype).eps) ** (1 if self.is_single else 1.25)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether real signals may lie below `resolution`. In double precision none does."""
+        return self.is_single or (self.is_covariance and self.is_stored_single)
+
     def add_bins(self, array: Array) -> Array:
         """Give a leading bins axis to an array that has one only if the dictionary does."""
         return array if self.bin_shape else array[None]
@@ -77,42 +118,25 @@ class Inputs:
         """Undo `add_bins`."""
         return array if self.bin_shape else array[0]
 
+    def restore_noise(self, noise: Array) -> Array:
+        """A noise with a bins axis, as the user gave it: with any sensors that were masked."""
+        noise, (kept, _, whole) = self.drop_bins(noise), self.measured
+        if whole is None:
+            return noise
+        sensor_axes = range(len(self.bin_shape), noise.ndim)
+        for axis in sensor_axes:
+            noise = restore(noise, kept, axis)
+        kept = kept if len(sensor_axes) == 1 else kept & kept[:, None]
+        return jnp.where(kept, noise, whole.astype(noise.dtype))
+
 
 # Learning ρ starts here, between independent and strongly correlated.
 _FIRST_RHO = 0.5
 
 
-def as_array(name: str, value: Any) -> Array:
-    """``value`` as an array of numbers. What is on the host stays there, for ``jit`` to move."""
-    if type(value) is np.ndarray and value.dtype in (np.float32, np.complex64):
-        return cast(Array, value)
-    if isinstance(value, jax.Array):
-        return value
-    try:
-        if is_traced(value if isinstance(value, list | tuple) else None):
-            return jnp.asarray(value)
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be an array of numbers: {error}") from error
-    if array.dtype.kind not in "biufc":
-        raise ValueError(f"{name} must be an array of numbers, not of {array.dtype}")
-    # Wide integers would wrap round in 32 bits. An overflow to inf is reported with other values.
-    dtype = float if array.dtype in (np.int64, np.uint64) else array.dtype.newbyteorder("=")
-    with np.errstate(over="ignore"):
-        return cast(Array, array.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False))
-
-
-def as_real(name: str, value: Any) -> Array:
-    """``value`` as a JAX array of floats with at least 32 bits."""
-    array = as_array(name, value)
-    if _is_complex(array):
-        raise ValueError(f"{name} must be real, not {array.dtype}")
-    return _cast(array, working_dtype(array))
-
-
 def check_dictionary(dictionary: ArrayLike) -> Array:
-    """The dictionary as an array."""
-    array = as_array("dictionary", dictionary)
+    """The dictionary as an array, with all its digits and any mask."""
+    array = as_given("dictionary", dictionary)
     if array.ndim not in (2, 3) or array.size == 0:
         raise ValueError(
             "dictionary must have shape (sensors, atoms) or (bins, sensors, atoms), with no "
@@ -134,67 +158,77 @@ def check_inputs(
             f"the atoms of a dictionary of shape {atoms.shape} do not split into blocks of "
             f"{prior.size}"
         )
-    samples, snapshots = check_data(atoms.shape, data)
-    level = None if noise is None else _check_noise(atoms.shape, noise)
+    samples, is_covariance = check_data(atoms.shape, data), isinstance(data, Covariance)
+    level = None if noise is None else check_noise(atoms.shape, noise)
+    is_stored_single = samples.dtype.char in "efF"
+    atoms, samples, level, measured = remove_unmeasured(
+        atoms, samples, level, atoms.ndim - 2, is_covariance
+    )
+    atoms, samples = as_array("dictionary", atoms), as_array("data", samples)
+    level = None if level is None else as_array("noise", level)
+    columns = samples.size // math.prod(atoms.shape[:-1])
 
     dtype = working_dtype(atoms, samples)
-    if level is not None and _is_complex(level):
+    if level is not None and is_complex(level):
         dtype = jnp.promote_types(dtype, jnp.complex64)
     real = np.finfo(dtype).dtype
     rho = _check_rho(prior)
     return Inputs(
         dictionary=atoms,
-        data=_cast(samples, dtype),
-        noise=None if level is None else _cast(level, dtype if _is_complex(level) else real),
-        rho=None if rho is None else _cast(rho, real),
+        data=cast_to(samples, dtype),
+        noise=None if level is None else cast_to(level, dtype if is_complex(level) else real),
+        rho=None if rho is None else cast_to(rho, real),
         size=int(prior.size),
-        snapshots=snapshots,
-        is_covariance=isinstance(data, Covariance),
+        snapshots=data.snapshots if isinstance(data, Covariance) else columns,
+        is_covariance=is_covariance,
         learn_rho=prior.rho is None and rho is not None,
+        measured=measured,
+        is_stored_single=is_stored_single,
     )
 
 
-def check_data(shape: tuple[int, ...], data: Data) -> tuple[Array, float]:
-    """The data of a dictionary of the given shape as an array, and its count of snapshots."""
+def check_data(shape: tuple[int, ...], data: Data) -> Any:
+    """The data of a dictionary of the given shape, with all its digits and any mask."""
     rows = shape[:-1]
     if isinstance(data, Covariance):
-        matrix = as_array("data", data.matrix)
+        matrix = as_given("data", data.matrix)
         if matrix.shape != (*rows, rows[-1]):
             raise ValueError(
                 f"a Covariance for a dictionary of shape {shape} must have shape "
                 f"{(*rows, rows[-1])}, not {matrix.shape}"
             )
-        return matrix, data.snapshots
-    samples = as_array("data", data)
+        return matrix
+    samples = as_given("data", data)
     if rows not in (samples.shape, samples.shape[:-1]) or samples.size == 0:
         raise ValueError(
             f"data for a dictionary of shape {shape} must have shape {rows} or "
             f"({', '.join(map(str, rows))}, snapshots) with at least one snapshot, "
             f"not {samples.shape}"
         )
-    return samples, samples.size // math.prod(rows)
+    return samples
 
 
 def check_gamma(name: str, gamma: ArrayLike, inputs: Inputs) -> Array:
     """One real variance for each block."""
     array = as_array(name, gamma)
-    if array.shape != (inputs.blocks,) or _is_complex(array):
+    if array.shape != (inputs.blocks,) or is_complex(array):
         raise ValueError(
             f"{name} must be real with shape ({inputs.blocks},), one for each block of a "
             f"dictionary of shape {inputs.dictionary.shape}, not {array.dtype} with {array.shape}"
         )
-    return _cast(array, inputs.real_dtype)
+    return cast_to(array, inputs.real_dtype)
 
 
-def _check_noise(shape: tuple[int, ...], noise: ArrayLike) -> Array:
-    array = as_array("noise", noise)
+def check_noise(shape: tuple[int, ...], noise: ArrayLike) -> Array:
+    """The noise of a dictionary of the given shape, with all its digits and any mask."""
+    array = as_given("noise", noise)
     allowed = list(dict.fromkeys([(), shape[:-2], shape[:-1], (*shape[:-1], shape[-2])]))
     if array.shape not in allowed:
         raise ValueError(
             f"noise for a dictionary of shape {shape} must have one of the shapes {allowed}, "
             f"not {array.shape}"
         )
-    if _is_complex(array) and array.shape != allowed[-1]:
+    if is_complex(array) and array.shape != allowed[-1]:
         raise ValueError(f"noise variances must be real, not {array.dtype}")
     return array
 
@@ -205,25 +239,6 @@ def _check_rho(prior: Blocks) -> Array | None:
     if isinstance(prior.rho, Real) and prior.rho == 0:
         return None
     rho = as_array("rho", prior.rho)
-    if rho.shape or _is_complex(rho):
+    if rho.shape or is_complex(rho):
         raise ValueError(f"rho must be one real number, not {rho.dtype} with shape {rho.shape}")
     return rho
-
-
-def _is_complex(array: Array) -> bool:
-    # Quicker than JAX's test, and these checks run in every direct call.
-    return array.dtype.kind == "c"
-
-
-def _cast(array: Array, dtype: np.dtype) -> Array:
-    """``astype``, without its copy or dispatch when there is nothing to do."""
-    unchanged = array.dtype == dtype and not getattr(array, "weak_type", False)
-    return array if unchanged else array.astype(dtype)
-
-
-def working_dtype(*arrays: Array) -> np.dtype:
-    """JAX's promotion, with integers as its default float and nothing under 32 bits."""
-    first = arrays[0].dtype
-    if first.char in "fdFD" and all(array.dtype == first for array in arrays):
-        return first
-    return jnp.promote_types(jnp.result_type(*arrays, float), jnp.float32)

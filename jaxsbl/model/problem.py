@@ -1,13 +1,14 @@
 """The problem as the solvers see it: free of units, with white noise and few columns of data."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg import abs2, adjoint, column_sums, coordinates, epsilon, identity_like, matmul
+from jaxsbl.linalg import abs2, adjoint, column_sums, coordinates, identity_like, matmul
 from jaxsbl.model.priors import correlation_root, mix_blocks
 from jaxsbl.model.whitening import whiten
 
@@ -44,11 +45,17 @@ class Problem:
     """A root of the whitened S, no wider than it is tall; for a posterior, the snapshots."""
     size: int = field(metadata={"static": True})
     snapshots: float = field(metadata={"static": True})
+    resolution: float = field(metadata={"static": True})
+    """The least noise that the precision resolves, as a share of the data's power."""
     learn_rho: bool = field(default=False, metadata={"static": True})
     learn_noise: bool = field(default=False, metadata={"static": True})
     independence: float | Array = 1.0
     unlisted: float | Array = 0.0
     """Measured directions that have no row, because neither an atom nor the data enters them."""
+    constants: Array | None = None
+    """Which atoms the user gave as constant over the sensors, like a regression's intercept."""
+    stop: Array | None = None
+    """The flag that ends the solvers' loops when their caller is interrupted."""
 
     @property
     def sensors(self) -> int:
@@ -90,7 +97,7 @@ class Problem:
     @property
     def least_noise(self) -> Array:
         """The noise below which rounding in the data would spoil q/s."""
-        return epsilon(self.data) * self.power
+        return self.resolution * self.power
 
     def resolved(self, noise: Array, otherwise: Array) -> Array:
         """An estimate of the noise, kept in range. A bin without data takes ``otherwise``."""
@@ -123,12 +130,14 @@ class Problem:
     def take(self, blocks: Array) -> "Problem":
         """The problem with only the listed blocks."""
         atoms = self.atoms_of(blocks)
-        return replace(self, dictionary=jnp.take(self.dictionary, atoms, axis=2, mode="clip"))
+        take = partial(jnp.take, indices=atoms, axis=-1, mode="clip")
+        dictionary, constants = jax.tree.map(take, (self.dictionary, self.constants))
+        return replace(self, dictionary=dictionary, constants=constants)
 
     def slice(self, start: Array, blocks: int) -> "Problem":
         """The problem with only a run of blocks."""
         run = lax.dynamic_slice_in_dim(self.dictionary, start * self.size, blocks * self.size, 2)
-        return replace(self, dictionary=run)
+        return replace(self, dictionary=run, constants=None)
 
     def mask(self, keep: Array) -> "Problem":
         """The problem with zeros in place of the blocks that are not kept."""

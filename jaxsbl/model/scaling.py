@@ -66,7 +66,7 @@ class Units(NamedTuple):
         noise = jnp.abs(noise).reshape(len(noise), -1).max(axis=1)
         unmeasured = jnp.all(self.noise.reshape(len(noise), -1) == 0, axis=1)
         negligible = (parameters.gamma * s < _NEGLIGIBLE) & jnp.isfinite(gamma)
-        return jnp.all(_in_range(gamma) | negligible) & jnp.all(_in_range(noise) | unmeasured)
+        return jnp.all(in_range(gamma) | negligible) & jnp.all(in_range(noise) | unmeasured)
 
 
 class Scaled(NamedTuple):
@@ -77,11 +77,11 @@ class Scaled(NamedTuple):
     units: Units
     status: Array
 
-    def refuse_if(self, happened: ArrayLike, status: Status) -> "Scaled":
-        """Record a fault, unless there is one already."""
-        return self._replace(
-            status=first_fault((self.status != 0, self.status), (happened, status))
-        )
+    def refuse_if(self, happened: ArrayLike, status: ArrayLike) -> "Scaled":
+        """Record a fault, unless there is one already that is more than a doubt of precision."""
+        graver = (self.status != 0) & (self.status != Status.NEEDS_64_BITS)
+        faults = (graver, self.status), (happened, status), (True, self.status)
+        return self._replace(status=first_fault(*faults))
 
     def shortened(self) -> "Scaled":
         """See `Problem.shortened`. It suits whatever has no axis of sensors in its result."""
@@ -129,6 +129,7 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
         data=whiten(whitener.matrix, root),
         size=inputs.size,
         snapshots=inputs.snapshots,
+        resolution=inputs.resolution,
         learn_rho=inputs.learn_rho,
         independence=inputs.independence,
     )
@@ -150,7 +151,8 @@ def _largest(array: Array) -> Array:
     return jnp.maximum(jnp.abs(array.real), jnp.abs(array.imag)).max()
 
 
-def _in_range(variances: Array) -> Array:
+def in_range(variances: Array) -> Array:
+    """Whether each variance has neither underflowed nor overflowed."""
     return (variances >= jnp.finfo(variances.dtype).tiny) & jnp.isfinite(variances)
 
 
@@ -179,7 +181,7 @@ def _split_noise(inputs: Inputs, unit: Array, root: Array) -> tuple[Array, Array
     """The noise as a level for each bin times a form, the form's whitener, and its validity."""
     bins, sensors = root.shape[:2]
     powers = jnp.sum(abs2(root), axis=-1)
-    resolution = ZERO_NOISE * epsilon(root) * powers
+    resolution = ZERO_NOISE * max(epsilon(root), inputs.resolution) * powers
     noise = powers.mean(axis=-1) if inputs.noise is None else inputs.noise / unit / unit
 
     if inputs.noise is None or noise.ndim <= len(inputs.bin_shape):

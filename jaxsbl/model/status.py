@@ -13,8 +13,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import entry_point, is_traced
+from jaxsbl.model.precision import is_single, retry_in_double
 
 R = TypeVar("R")
+
+# A relative error from rounding that is worth double precision, and one that leaves no answer.
+DOUBTFUL, LOST = 1e-3, 0.03
 
 
 class ConvergenceWarning(UserWarning):
@@ -50,14 +54,20 @@ class Status(IntEnum):
         return _MESSAGES[self]
 
 
-_USE_64_BITS = "pass 64-bit inputs after jax.config.update('jax_enable_x64', True)"
+PRECISION_FAULTS = Status.STALLED, Status.NEEDS_64_BITS, Status.OUT_OF_RANGE
+
+_USE_64_BITS = (
+    "use double precision: a direct call does so by itself, and a transformed one needs 64-bit "
+    "inputs after jax.config.update('jax_enable_x64', True)"
+)
 _MESSAGES = {
     Status.CONVERGED: "converged",
     Status.MAX_STEPS: "the solver ran out of steps: raise max_steps or tol, or use Newton()",
     Status.STALLED: f"no step lowers the cost at this precision: raise tol, or {_USE_64_BITS}",
     Status.NEEDS_64_BITS: (
-        "the noise is too small beside the data for this precision, and was raised to fit.noise: "
-        f"pass noise=0 to accept the smallest that it resolves, or {_USE_64_BITS}"
+        "the noise is too small for this precision, beside the data or beside atoms that cancel. "
+        f"For data without noise, fit with noise=0. Otherwise {_USE_64_BITS}. A Covariance must "
+        "also have been computed in 64 bits"
     ),
     Status.TOO_MANY_TO_PRUNE: (
         "more blocks are significant than pruning holds, and the weakest were lost: use prune=False"
@@ -68,8 +78,8 @@ _MESSAGES = {
     ),
     Status.COARSE_GRID: "the grid is too coarse for the aperture: raise grid",
     Status.OUT_OF_RANGE: (
-        "in these units gamma or the noise is too small or too large for the dtype: rescale the "
-        f"data or the dictionary, or {_USE_64_BITS}"
+        "the powers are too small, too large or too far apart for the dtype: rescale the data or "
+        f"the dictionary, or {_USE_64_BITS}"
     ),
     Status.NEEDS_LOADING: (
         "the covariance of the data is singular, as it is with fewer snapshots than sensors: "
@@ -108,26 +118,38 @@ def first_fault(*faults: tuple[ArrayLike, ArrayLike]) -> Array:
     return status
 
 
+def rounding_status(error: Array) -> Array:
+    """The status of a result in which rounding may have made this relative error."""
+    return first_fault(
+        (~jnp.all(error < LOST), Status.OUT_OF_RANGE),
+        (jnp.any(error > DOUBTFUL), Status.NEEDS_64_BITS),
+    )
+
+
 def is_invalid(status: Array) -> Array:
     """Whether the inputs had no meaning, so that the result has none."""
     return status >= Status.BAD_DICTIONARY
 
 
-def blank_if_invalid(result: Any, status: Array) -> Any:
-    """Set every array of an invalid trial's result to NaN."""
-    invalid = is_invalid(status)
-    blank = partial(jax.tree.map, lambda x: jnp.where(invalid, jnp.nan, x))
+def blank_if(blank: Array, result: Any) -> Any:
+    """Set every array of a result to NaN."""
+    to_nan = partial(jax.tree.map, lambda x: jnp.where(blank, jnp.nan, x))
     # Selecting alone would copy a large result.
-    return lax.cond(invalid, blank, lambda valid: valid, result)
+    return lax.cond(blank, to_nan, lambda valid: valid, result)
 
 
 def raise_if_direct(result: Any, status: Array) -> Status | None:
-    """Raise for bad input in a direct call. Returns the status, or None under a transformation."""
+    """In a direct call, raise for bad input, and retry what double precision would mend.
+
+    Returns the status, or None under a transformation.
+    """
     if is_traced((result, status)):
         return None
     outcome = Status(np.asarray(status).item())
     if outcome >= Status.NEEDS_LOADING:
         raise ValueError(outcome.message)
+    if outcome in PRECISION_FAULTS and is_single(jax.tree.leaves(result)[0]):
+        retry_in_double()
     return outcome
 
 
@@ -141,19 +163,20 @@ def report_if_direct(result: Any, status: Array, subject: str, stacklevel: int) 
 def checked(kernel: Callable[..., tuple[R, Array]], static: str | tuple = ()) -> Callable[..., R]:
     """Compile a function that returns a result and a status into one that returns the result.
 
-    Invalid values raise in a direct call, and give NaN under a transformation. ``static`` names the
-    keyword arguments that are not arrays.
+    Invalid values, and a result that the dtype cannot hold, raise in a direct call and give NaN
+    under a transformation. ``static`` names the arguments that are not arrays.
     """
 
     @partial(entry_point, static=static)
     @wraps(kernel)
     def compiled(*args: Any, **options: Any) -> tuple[R, Array]:
         result, status = kernel(*args, **options)
-        return blank_if_invalid(result, status), status
+        return blank_if(is_invalid(status) | (status == Status.OUT_OF_RANGE), result), status
 
     def call(*args: Any, **options: Any) -> R:
         result, status = compiled(*args, **options)
-        raise_if_direct(result, status)
+        if raise_if_direct(result, status) is Status.OUT_OF_RANGE:
+            raise ValueError(Status.OUT_OF_RANGE.message)
         return result
 
     return call

@@ -7,16 +7,20 @@ from typing import ClassVar, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import entry_point, safe_divide
+from jaxsbl.linalg import entry_point, is_traced, safe_divide
 from jaxsbl.model.evidence import Evidence, evaluate, scan
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
+from jaxsbl.model.intercept import about_intercept, find_constants
+from jaxsbl.model.precision import keep_double, picks_precision
 from jaxsbl.model.priors import Blocks
 from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.rounding import check_noise_level, check_range
 from jaxsbl.model.scaling import Scaled, scale
-from jaxsbl.model.status import blank_if_invalid, raise_if_direct
+from jaxsbl.model.status import blank_if, is_invalid, raise_if_direct
 
 T = TypeVar("T")
 
@@ -42,7 +46,8 @@ class State:
 
     def replace(self, *, gamma: ArrayLike) -> "State":
         """The same problem at another γ."""
-        return replace(self, gamma=jnp.asarray(gamma, self.gamma.dtype))
+        is_on_host = isinstance(self.gamma, np.ndarray) and not is_traced(gamma)
+        return replace(self, gamma=(np if is_on_host else jnp).asarray(gamma, self.gamma.dtype))
 
 
 @dataclass(frozen=True)
@@ -81,13 +86,17 @@ class Solver(ABC):
         """The first γ. The one in ``parameters`` is the user's if ``given``, and otherwise 0."""
         if given:
             return parameters.gamma
-        strengths, _ = scan(problem, parameters.rho)
-        return uniform_gamma(problem, parameters, strengths)
+
+        def uniform(problem: Problem) -> Array:
+            return uniform_gamma(problem, parameters, scan(problem, parameters.rho)[0])
+
+        return about_intercept(problem, uniform)
 
     def admit(self, scaled: Scaled) -> Scaled:
         """Refuse a problem that this solver cannot take, by raising or by setting its status."""
         return scaled
 
+    @picks_precision
     def init(
         self,
         dictionary: ArrayLike,
@@ -104,9 +113,14 @@ class Solver(ABC):
         raise_if_direct(state, state.scaled.status)
         return state
 
-    @jax.jit
+    @picks_precision
     def step(self, state: State) -> State:
         """The state one step on."""
+        keep_double(state.scaled.parameters.noise)
+        return self._step(state)
+
+    @jax.jit
+    def _step(self, state: State) -> State:
         problem, parameters, units, _ = state.scaled
         parameters = parameters._replace(gamma=units.scale_gamma(state.gamma))
         parameters = self.update(problem, parameters, evaluate(problem, parameters))
@@ -115,10 +129,13 @@ class Solver(ABC):
 
 @entry_point
 def _init(solver: Solver, inputs: Inputs, gamma: Array | None) -> State:
-    scaled = solver.admit(scale(inputs, gamma).shortened())
+    scaled = check_noise_level(solver.admit(scale(inputs, gamma).shortened()))
     if gamma is None:
-        gamma = scaled.units.user_gamma(solver.start(scaled.problem, scaled.parameters, False))
-    return State(blank_if_invalid(gamma, scaled.status), scaled)
+        constants, _ = find_constants(inputs.add_bins(inputs.dictionary))
+        problem = replace(scaled.problem, constants=constants)
+        first = solver.start(problem, scaled.parameters, False)
+        gamma, scaled = scaled.units.user_gamma(first), check_range(scaled, first)
+    return State(blank_if(is_invalid(scaled.status), gamma), scaled)
 
 
 def uniform_gamma(problem: Problem, parameters: Parameters, strengths: Array) -> Array:

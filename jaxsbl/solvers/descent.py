@@ -19,6 +19,7 @@ from jaxsbl.linalg import (
     epsilon,
     identity_like,
     inner,
+    loop_until_stopped,
     matmul,
     matvec,
     safe_divide,
@@ -32,11 +33,14 @@ from jaxsbl.model.evidence import optimality
 from jaxsbl.model.problem import Problem
 
 _FIRST_DAMPING, _DAMPING_AFTER_FAILURE, _DAMPING_FACTOR = 1e-3, 1e-2, 10.0
+_STEPS, _STEPS_AT_SADDLE = 4, 60
 _MAX_FAILURES = 10
 _MAX_PIVOTS = 8
 
 # Further than this from a stationary point, the Hessian is seldom positive definite.
 _NEAR = 0.3
+# The Hessian changes little over a step that moves no atom's γ s by more than this.
+_SHORT = 0.03
 
 
 class _Point(NamedTuple):
@@ -57,25 +61,41 @@ class _Search(NamedTuple):
     damping: Array
     steps: Array
     failures: Array
+    may_be_saddle: Array
+    """False after a short step with a positive definite Hessian, which ends near a minimum."""
+    momentum: Array
+    """The last step, if it was leaving a saddle. On their own, those steps grow only slowly."""
 
 
 def descend(
-    problem: Problem, columns: Array, data: Array, gamma: Array, tol: ArrayLike, max_steps: int
+    problem: Problem,
+    columns: Array,
+    data: Array,
+    gamma: Array,
+    tol: ArrayLike,
+    final_tol: ArrayLike,
 ) -> Array:
-    """Lower the cost over the γ of ``columns``, which like ``data`` are whitened by Σ."""
+    """Lower the cost over the γ of ``columns``, which like ``data`` are whitened by Σ.
+
+    It takes a few steps towards an optimality of ``tol``. Within ``final_tol`` the fit would end,
+    so there it goes on until it has left any saddle, which the gradient cannot tell from a minimum.
+    """
     # Columns of unit norm keep the fourth powers in the Hessian in range.
     norms = safe_sqrt(problem.per_block(abs2(columns)))
     columns = columns * problem.per_atom(safe_divide(1, norms))
     first = _point(problem, gamma * norms * norms, columns, data)
 
     def unfinished(search: _Search) -> Array:
-        wanted = (search.point.optimality > tol) & (search.steps < max_steps)
+        gap = search.point.optimality
+        at_saddle = search.may_be_saddle & (gap <= final_tol) & (search.steps < _STEPS_AT_SADDLE)
+        wanted = ((gap > tol) & (search.steps < _STEPS)) | at_saddle
         return wanted & (search.failures < _MAX_FAILURES)
 
     def attempt(search: _Search) -> _Search:
-        step, solved = _newton_step(search.point, problem.size, search.damping)
+        step, solved, indefinite = _newton_step(search.point, problem.size, search.damping)
+        step = jnp.maximum(step + indefinite * search.momentum, -search.point.gamma)
         trial, change = _move(problem, search.point, step)
-        lower = change < 0
+        lower, is_long = change < 0, jnp.any(jnp.abs(step) * trial.s > _SHORT * problem.size)
         # A model whose minimum was not found can give endless tiny gains. Damping makes it easier.
         useful = lower & (solved | (trial.optimality < 0.9 * search.point.optimality))
         return _Search(
@@ -87,11 +107,20 @@ def descend(
             ),
             steps=search.steps + lower,
             failures=jnp.where(lower, 0, search.failures + 1),
+            may_be_saddle=jnp.where(lower, indefinite | is_long, search.may_be_saddle),
+            momentum=jnp.where(lower & indefinite & (trial.optimality <= final_tol), step, 0),
         )
 
     zero = jnp.int32(0)
-    search = _Search(first, jnp.asarray(_FIRST_DAMPING, gamma.dtype), zero, zero)
-    search = lax.while_loop(unfinished, attempt, search)
+    search = _Search(
+        first,
+        jnp.asarray(_FIRST_DAMPING, gamma.dtype),
+        zero,
+        zero,
+        jnp.array(False),
+        jnp.zeros_like(gamma),
+    )
+    search = loop_until_stopped(problem.stop, unfinished, attempt, search)
     moved = safe_divide(safe_divide(search.point.gamma, norms), norms)
     return jnp.where(search.steps > 0, moved, gamma)
 
@@ -115,8 +144,16 @@ def _move(problem: Problem, point: _Point, step: Array) -> tuple[_Point, Array]:
     return moved, jnp.sum(jnp.log1p(pivots)) - jnp.sum(step * cross_q)
 
 
-def _newton_step(point: _Point, size: int, damping: Array) -> tuple[Array, Array]:
-    """The step that minimises the cost's quadratic model over γ ≥ 0, and whether it was found."""
+class _Step(NamedTuple):
+    change: Array
+    solved: Array
+    """Whether it is the minimum of the quadratic model, and not only the best that was met."""
+    indefinite: Array
+    """Whether the Hessian proved indefinite, and was replaced."""
+
+
+def _newton_step(point: _Point, size: int, damping: Array) -> _Step:
+    """The step that minimises the cost's quadratic model over γ ≥ 0."""
     # Scaling B as if q = s changes nothing at a stationary point. Away from one it makes the step
     # of a lone atom exact, where plain Newton would only grow a small γ by half.
     fisher, average = curvature(point.columns, point.projections, size)
@@ -131,21 +168,32 @@ def _newton_step(point: _Point, size: int, damping: Array) -> tuple[Array, Array
         for matrix in (exact, average)
     )
     lower = -point.gamma * norms
-    step, solved = _bounded_minimum(exact, average, (point.s - point.q) * scale, lower)
-    return jnp.where(step <= lower, -point.gamma, jnp.maximum(step * scale, -point.gamma)), solved
+    step = _bounded_minimum(exact, average, (point.s - point.q) * scale, lower)
+    change = jnp.maximum(step.change * scale, -point.gamma)
+    return step._replace(change=jnp.where(step.change <= lower, -point.gamma, change))
 
 
-def _bounded_minimum(
-    hessian: Array, fallback: Array, gradient: Array, lower: Array
-) -> tuple[Array, Array]:
+class _Pivoting(NamedTuple):
+    best: _Step
+    least: Array
+    """The model's value at the best step."""
+    free: Array
+    """The guess at which entries are off their bounds."""
+    pivots: Array
+
+
+def _bounded_minimum(hessian: Array, fallback: Array, gradient: Array, lower: Array) -> _Step:
     """Minimise gᵀd + dᵀHd/2 over d ≥ ``lower``, by guessing which bounds hold and correcting.
 
     ``fallback`` replaces a Hessian that proves indefinite. The guesses can cycle, so this returns
-    the best that it meets, and whether they settled.
+    the best that it meets.
     """
 
-    def pivot(carry: tuple) -> tuple:
-        best, least, free, indefinite, _, pivots = carry
+    def unfinished(state: _Pivoting) -> Array:
+        return ~state.best.solved & (state.pivots < _MAX_PIVOTS)
+
+    def pivot(state: _Pivoting) -> _Pivoting:
+        (best, _, indefinite), least, free, pivots = state
         matrix = jnp.where(indefinite, fallback, hessian)
         right = jnp.where(free, -gradient - matvec(matrix, jnp.where(free, 0, lower)), lower)
         reduced = jnp.where(free & free[:, None], matrix, identity_like(matrix))
@@ -158,9 +206,9 @@ def _bounded_minimum(
         best, least = jnp.where(value < least, feasible, best), jnp.fmin(value, least)
         guess = jnp.where(failed, free, jnp.where(free, step > lower, gradient + pull < 0))
         done = jnp.where(failed, indefinite, jnp.all(guess == free))
-        return best, least, guess, indefinite | failed, done, pivots + 1
+        return _Pivoting(_Step(best, done, indefinite | failed), least, guess, pivots + 1)
 
-    free = (lower < 0) | (gradient < 0)
-    carry: tuple = jnp.zeros_like(lower), jnp.zeros((), lower.dtype), free, False, False, 0
-    carry = lax.while_loop(lambda carry: ~carry[4] & (carry[5] < _MAX_PIVOTS), pivot, carry)
-    return carry[0], carry[4]
+    no, free = jnp.array(False), (lower < 0) | (gradient < 0)
+    standing = _Step(jnp.zeros_like(lower), no, no)
+    first = _Pivoting(standing, jnp.zeros((), lower.dtype), free, jnp.int32(0))
+    return lax.while_loop(unfinished, pivot, first).best

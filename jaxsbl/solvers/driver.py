@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxsbl.linalg import abs2, diagonal, epsilon, safe_divide
+from jaxsbl.linalg import abs2, diagonal, epsilon, loop_until_stopped, safe_divide
 from jaxsbl.model.evidence import evaluate, optimality
 from jaxsbl.model.frames import View, refine_view, view_in
+from jaxsbl.model.precision import is_single
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
 from jaxsbl.solvers.base import Solver
@@ -76,7 +77,7 @@ def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
         return step_unless_done(solver, solution, here, rounding, update), view
 
     first = unsolved(start), view_in(problem)
-    return lax.while_loop(lambda carry: ~carry[0].ended, advance, first)[0]
+    return loop_until_stopped(problem.stop, lambda carry: ~carry[0].ended, advance, first)[0]
 
 
 def cancellation(problem: Problem, excess: Array, noise: Array) -> Array:
@@ -100,8 +101,12 @@ def step_unless_done(
     moved = lax.cond((gap > solver.tol) & ~exhausted, update, lambda: here.parameters)
     stalled = jnp.all(ravel_pytree(moved)[0] == ravel_pytree(before.parameters)[0])
     wandering = (gap >= before.optimality) & (gap < 4 * rounding)
+    over = (gap <= solver.tol) | wandering | exhausted | stalled
     status = first_fault(
-        ((2 * rounding > solver.tol) & ((gap <= solver.tol) | wandering), Status.STALLED),
+        (
+            (2 * rounding > solver.tol) & over,
+            Status.NEEDS_64_BITS if is_single(gap) else Status.STALLED,
+        ),
         (gap <= solver.tol, Status.CONVERGED),
         (exhausted, Status.MAX_STEPS),
         (stalled | jnp.isnan(gap), Status.STALLED),

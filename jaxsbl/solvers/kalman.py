@@ -9,12 +9,25 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import adjoint, gram, invert_positive, matmul, safe_sqrt, times_adjoint
-from jaxsbl.model.inputs import as_array, as_real, check_data, working_dtype
-from jaxsbl.model.status import Status, checked, first_fault
+from jaxsbl.linalg import (
+    adjoint,
+    diagonal,
+    epsilon,
+    gram,
+    invert_positive,
+    matmul,
+    safe_sqrt,
+    times_adjoint,
+)
+from jaxsbl.model.arrays import as_array, as_given, as_real, working_dtype
+from jaxsbl.model.inputs import check_data
+from jaxsbl.model.masks import filled
+from jaxsbl.model.precision import picks_precision
+from jaxsbl.model.status import DOUBTFUL, Status, checked, first_fault, rounding_status
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +50,7 @@ class Smoothed:
     lag_one: Array
 
 
+@picks_precision
 def kalman_smoother(
     dictionaries: ArrayLike,
     observations: ArrayLike,
@@ -53,7 +67,8 @@ def kalman_smoother(
     dictionaries
         Φ_m, of shape (steps, sensors, states). For blocks of M atoms, Φ_m is ``Φ[:, m::M]``.
     observations
-        t_m, of shape (steps, sensors) or (steps, sensors, snapshots).
+        t_m, of shape (steps, sensors) or (steps, sensors, snapshots). A sensor that is masked at
+        a step was not measured then, and a snapshot that is masked throughout has a mean of 0.
     gamma
         The variance of each state, which may be 0; of shape (states,).
     rho
@@ -74,7 +89,10 @@ def kalman_smoother(
         raise ValueError(
             f"dictionaries must have shape (steps, sensors, states), not {atoms.shape}"
         )
-    samples, _ = check_data(atoms.shape, as_array("observations", observations))
+    samples = check_data(atoms.shape, as_given("observations", observations))
+    if np.ma.is_masked(samples):
+        atoms = _without_masked_sensors(atoms, np.ma.getmaskarray(samples))
+    samples = as_array("observations", filled(samples))
     numbers = [as_real("gamma", gamma), as_real("rho", rho), as_real("noise", noise)]
     shapes = [number.shape for number in numbers]
     if shapes[:2] != [atoms.shape[2:], ()] or shapes[2] not in ((), atoms.shape[:1]):
@@ -83,6 +101,18 @@ def kalman_smoother(
             f"{atoms.shape[2:]}, () and () or {atoms.shape[:1]}, not {shapes}"
         )
     return _kalman_smoother(atoms, samples, *numbers)
+
+
+def _without_masked_sensors(atoms: Array, mask: np.ndarray) -> Array:
+    """The dictionaries with a row of zeros, which tells nothing, wherever a sensor is masked."""
+    mask = mask.reshape(*atoms.shape[:2], -1)
+    unmeasured = mask.all(axis=2, keepdims=True)
+    if np.any(mask & ~unmeasured & ~mask.all(axis=(0, 1))):
+        raise ValueError(
+            "the mask of the observations must cover a sensor at a step in every snapshot, or a "
+            "whole snapshot"
+        )
+    return jnp.where(unmeasured, 0, atoms)
 
 
 @checked
@@ -94,15 +124,26 @@ def _kalman_smoother(atoms: Array, samples: Array, *numbers: Array) -> tuple[Smo
     rows = adjoint(atoms.astype(dtype) * deviations * weights)
     observed = matmul(rows, samples.astype(dtype).reshape(*atoms.shape[:2], -1) * weights)
 
-    covariances = smooth_covariances(gram(rows), jnp.ones_like(gamma), rho)
+    information = gram(rows)
+    covariances = smooth_covariances(information, jnp.ones_like(gamma), rho)
     mean = smooth_means(covariances, observed, rho)[0] * deviations[:, None]
     scale = deviations * deviations[:, None]
+    # Inverting a matrix magnifies rounding by its diagonal times its inverse's.
+    growth = diagonal(covariances.predicted_inverse + information) * diagonal(covariances.filtered)
+    inverted = rounding_status(epsilon(gamma) * growth)
+    # Observations far above the noise have lost some of its digits already.
+    loudness = jnp.abs(samples).max() * weights.max()
+    variances = diagonal(covariances.smoothed) * gamma
+    underflows = jnp.any(gamma > 0) & (variances.max() < jnp.finfo(dtype).tiny / epsilon(gamma))
     status = first_fault(
         (~jnp.isfinite(atoms.sum()), Status.BAD_DICTIONARY),
         (~jnp.isfinite(samples.sum()), Status.BAD_DATA),
         (~jnp.all(jnp.isfinite(gamma) & (gamma >= 0)), Status.BAD_GAMMA),
         (~((rho >= 0) & (rho <= 1)), Status.BAD_RHO),
         (~jnp.all(jnp.isfinite(noise) & (noise > 0)), Status.BAD_NOISE),
+        (underflows, Status.OUT_OF_RANGE),
+        (inverted != 0, inverted),
+        (epsilon(gamma) * loudness > DOUBTFUL, Status.NEEDS_64_BITS),
     )
     mean = mean.reshape(*mean.shape[:2], *samples.shape[2:])
     return Smoothed(mean, covariances.smoothed * scale, covariances.lag_one * scale), status

@@ -1,12 +1,16 @@
 """The default solver: second-order steps on a working set, inside a pool, inside all the blocks."""
 
+from functools import partial
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, matmul, safe_divide, times_adjoint
+from jaxsbl.linalg import abs2, loop_until_stopped, matmul, safe_divide, times_adjoint
 from jaxsbl.model.evidence import Evidence, in_support, optimality, whitened_traces
 from jaxsbl.model.frames import rough_frame, whiten_model
+from jaxsbl.model.intercept import about_intercept
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.base import Solver, pytree, uniform_gamma
 from jaxsbl.solvers.descent import descend
@@ -25,7 +29,6 @@ _DENSE_STEPS, _POOL_DENSE_STEPS = 8, 4
 # MacKay's rule alone gives up on weak sources too soon. So the start adds this share of the uniform
 # γ back after each step, and less each time.
 _FIRST_FLOOR, _FLOOR_DECAY = 5 / 6, 0.6
-STEPS_PER_WORKING_SET = 4
 _STEPS_PER_POOL = 20
 
 
@@ -70,9 +73,7 @@ class Newton(Solver):
             tol = self.tol / 2 if final else inner_tolerance(self, gap)
             working = evidence.view.of(problem).take(blocks)
             columns, data = working.columns(None, parameters.rho), working.data
-            gamma = descend(
-                problem, columns, data, parameters.gamma[blocks], tol, STEPS_PER_WORKING_SET
-            )
+            gamma = descend(problem, columns, data, parameters.gamma[blocks], tol, self.tol)
         return parameters._replace(gamma=parameters.gamma.at[blocks].set(gamma))
 
     def _solve_pool(self, problem: Problem, parameters: Parameters, pool: Array) -> Array:
@@ -94,6 +95,14 @@ def inner_tolerance(solver: Newton, gap: Array) -> Array:
     return jnp.maximum(solver.tol / 2, jnp.minimum(gap, 1) / 10)
 
 
+class _DenseState(NamedTuple):
+    gamma: Array
+    floor: Array
+    share: Array
+    """How much of the whitened data each block explains, or 0 if its γ is on its way to zero."""
+    steps: Array
+
+
 def dense_start(
     problem: Problem,
     parameters: Parameters,
@@ -102,19 +111,27 @@ def dense_start(
     decay: float = _FLOOR_DECAY,
 ) -> Array:
     """The leading blocks after a few rough steps of MacKay's rule, from γ plus a uniform floor."""
+    start = partial(_dense_start, parameters=parameters, most=most, steps=steps, decay=decay)
+    return about_intercept(problem, start)
+
+
+def _dense_start(
+    problem: Problem, parameters: Parameters, most: int | None, steps: int, decay: float
+) -> Array:
     columns = problem.columns(None, parameters.rho)
     noise = parameters.noise[:, None, None] * problem.identity
     uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
 
-    def step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        gamma, floor = carry[0] + carry[1], carry[1]
+    def step(state: _DenseState) -> _DenseState:
+        gamma = state.gamma + state.floor
         signal = times_adjoint(columns * problem.per_atom(gamma), columns)
         frame = rough_frame(noise + signal)
         s, q = whitened_traces(problem, matmul(frame, columns), matmul(frame, problem.data))
-        return gamma * safe_divide(q, s), floor * decay, gamma * q * in_support(gamma, s, q)
+        share = gamma * q * in_support(gamma, s, q)
+        return _DenseState(gamma * safe_divide(q, s), state.floor * decay, share, state.steps + 1)
 
-    first = parameters.gamma, uniform * _FIRST_FLOOR, jnp.zeros_like(uniform)
-    gamma, _, share = lax.fori_loop(0, steps, step, first)
+    first = _DenseState(parameters.gamma, uniform * _FIRST_FLOOR, 0 * uniform, jnp.int32(0))
+    gamma, _, share, _ = loop_until_stopped(problem.stop, lambda x: x.steps < steps, step, first)
     gamma, size = jnp.where(share > 0, gamma, 0), working_size(problem)
     if most is None and size == problem.blocks:
         return gamma

@@ -20,6 +20,7 @@ from jaxsbl.linalg import (
     coordinates,
     diagonal,
     identity_like,
+    loop_until_stopped,
     matmul,
     qr,
     safe_divide,
@@ -29,7 +30,7 @@ from jaxsbl.model.evidence import optimality, whitened_traces
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.descent import descend
 from jaxsbl.solvers.driver import Solution, cancellation, step_unless_done, unsolved
-from jaxsbl.solvers.newton import STEPS_PER_WORKING_SET, Newton, dense_start, inner_tolerance
+from jaxsbl.solvers.newton import Newton, dense_start, inner_tolerance
 from jaxsbl.solvers.selection import choose_neighbours, largest, ridge_sizes, support_capacity
 
 R = TypeVar("R")
@@ -51,7 +52,8 @@ def minimize_ridge(solver: Newton, problem: Problem, start: Parameters) -> Solut
         return jnp.count_nonzero(solution.parameters.gamma) > _most_support(np.array(sizes))
 
     start = lax.cond(jnp.any(start.gamma > 0), lambda: start, partial(_start, problem, start))
-    return lax.while_loop(
+    return loop_until_stopped(
+        problem.stop,
         lambda solution: ~solution.ended & ~outgrown(solution).all(),
         lambda solution: lax.switch(outgrown(solution).sum(), steps, solution),
         unsolved(start),
@@ -83,8 +85,11 @@ def _start(problem: Problem, start: Parameters) -> Parameters:
     """A dense start over every block, in the span of the data and of an even sample of them."""
     sizes, most = np.array(ridge_sizes(problem)), max(_SAMPLE, _SAMPLE_SHARE * problem.sensors)
     size = sizes[sizes * problem.size <= most].max(initial=sizes[0])
-    sample = problem.take(jnp.arange(size) * (problem.blocks - 1) // (size - 1))
-    basis, factor = qr(sample.joined())
+    blocks = jnp.arange(size) * (problem.blocks - 1) // (size - 1)
+    if problem.constants is not None:
+        # Centring needs the whole of the intercept. Without one, this is the first block again.
+        blocks = blocks.at[0].set(problem.constants.argmax() // problem.size)
+    basis, factor = qr(problem.take(blocks).joined())
     atoms = size * problem.size
     if problem.learn_noise:
         unexplained = jnp.sum(abs2(factor[:, atoms:, atoms:])) / (problem.rank - atoms)
@@ -129,7 +134,7 @@ def _advance(solver: Newton, problem: Problem, size: int, solution: Solution) ->
         chosen = residuals[..., problem.atoms_of(blocks)] / jnp.sqrt(noise)
         whitened, data = jnp.split(coordinates(jnp.concatenate([chosen, misfit], -1)), [atoms], -1)
         tol = inner_tolerance(solver, gap)
-        moved = descend(problem, whitened, data, gamma[blocks], tol, STEPS_PER_WORKING_SET)
+        moved = descend(problem, whitened, data, gamma[blocks], tol, solver.tol)
         return Parameters(gamma.at[blocks].set(moved), noise, rho)
 
     here = solution.at(Parameters(gamma, noise, rho), cost, gap, s, q)

@@ -58,6 +58,8 @@ def choose_pool(problem: Problem, gamma: Array, evidence: Evidence) -> Array:
     """
     size, ratio = pool_size(problem), evidence.ratio
     spread = jnp.arange(problem.blocks) % (2 * problem.blocks // size + 1) == 0
+    if problem.constants is not None:
+        spread |= problem.constants.reshape(problem.blocks, -1).any(axis=1)
     held = jnp.where(jnp.any(gamma > 0), gamma > 0, spread)
     # A support too large for the pool takes turns, least stationary first.
     urgency = jnp.where(jnp.count_nonzero(held) > 3 * size // 4, 1 + jnp.abs(ratio - 1), jnp.inf)

@@ -17,8 +17,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import adjoint, gram, inner, matmul, safe_sqrt
+from jaxsbl.model.arrays import as_real
 from jaxsbl.model.frames import View
-from jaxsbl.model.inputs import as_real
 from jaxsbl.model.priors import correlation
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Scaled
