@@ -1,5 +1,6 @@
 """Sparse source estimates, and the model covariance for MNE's beamformers."""
 
+from copy import deepcopy
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from jaxsbl.estimation.fitting import fit_inputs
 from jaxsbl.estimation.result import Fit
+from jaxsbl.meeg.checks import plain_array
 from jaxsbl.meeg.estimates import Activity
 from jaxsbl.meeg.model import HeadModel, head_model
 from jaxsbl.model.inputs import check_inputs
@@ -79,9 +81,11 @@ def gamma_map(
                 raise ValueError(
                     f"gammas must have shape {model.weights.shape}, not {np.shape(gammas)}"
                 )
-            model = model._replace(weights=model.weights * (np.asarray(gammas) > 0))
+            if np.isnan(gammas).any():
+                raise ValueError("gammas must not contain NaN")
+            model = model._replace(weights=model.weights * (plain_array(gammas, "gammas") > 0))
 
-        data = model.whitener @ evoked.get_data(model.names)
+        data = model.whitener @ plain_array(evoked.get_data(model.names), "the data")
         noise = _check_alpha(alpha, evoked.nave)
         size, solver = model.orientations if xyz_same_gamma else 1, Newton(tol, maxit)
         root = data / np.sqrt(data.shape[1])
@@ -137,19 +141,23 @@ def rvm_covariance(
     noise = _check_alpha(alpha, getattr(inst, "nave", 1))
     whitened = _support(model, _fit(model, root, noise, model.orientations, Newton(), None))[2]
     matrix = model.colorer @ whitened @ model.colorer.T
-    projs = [proj.copy() for proj in model.projs]
-    return mne.Covariance((matrix + matrix.T) / 2, model.names, [], projs, samples)
+    return mne.Covariance((matrix + matrix.T) / 2, model.names, [], deepcopy(model.projs), samples)
 
 
 def _whitened_root(inst: Any, model: HeadModel) -> tuple[np.ndarray, int]:
     """A root of the whitened data's covariance, and the number of samples."""
     if isinstance(inst, mne.io.BaseRaw):
-        measured = mne.compute_raw_covariance(inst, picks=model.names)
+        # One sample shows whether the data is complex or a masked array, without loading it all.
+        first = inst.get_data(model.names, stop=1)
+        plain_array(inst.get_data(model.names) if np.ma.isMaskedArray(first) else first, "the data")
+        measured = mne.compute_raw_covariance(inst, picks=model.names, reject_by_annotation=True)
         order = mne.pick_channels(measured.ch_names, model.names, ordered=True)
         matrix = model.whitener @ measured.data[np.ix_(order, order)] @ model.whitener.T
         values, vectors = np.linalg.eigh(matrix)
         return vectors * np.sqrt(values.clip(0)), measured.nfree
-    data = model.whitener @ inst.get_data(model.names)
+    # Reading epochs that are not loaded yet drops the bad ones from the object itself.
+    inst = inst if inst.preload else inst.copy()
+    data = model.whitener @ plain_array(inst.get_data(model.names), "the data")
     data = np.hstack(data) if data.ndim == 3 else data
     return data / np.sqrt(data.shape[1]), data.shape[1]
 
