@@ -164,6 +164,8 @@ def test_mismatches_are_named(rng, helmet):
     for option in ({"alpha": -1}, {"pick_ori": "normal"}, {"gammas": np.ones(3)}, {"loose": 2}):
         with pytest.raises(ValueError, match=next(iter(option))):
             meeg.gamma_map(evoked, forward, noise_cov, **option)
+    with pytest.raises(ValueError, match="gammas must not contain NaN"):
+        meeg.gamma_map(evoked, forward, noise_cov, gammas=np.full(3 * LOCATIONS, np.nan))
     for channel in evoked.info["chs"]:
         channel["coil_type"] += 3 << 16
     with pytest.raises(ValueError, match="compensation grade 3"):
@@ -223,6 +225,47 @@ def test_lcmv_keeps_correlated_sources_only_on_the_rvm_covariance(rng, helmet, f
     assert figure("on the sample covariance", recovered(mne.compute_raw_covariance(raw))[0]) > 0.5
 
 
+def test_bad_spans_are_skipped_and_epochs_are_not_dropped_from_the_input(rng, helmet):
+    info, forward, noise_cov = helmet
+    data = respond(rng, helmet, samples=720)[0].data
+    kept = mne.io.RawArray(np.delete(data, slice(240, 480), axis=1), info)
+    data[:, 250:470] = np.nan
+    raw = mne.io.RawArray(data, info, first_samp=1000)
+    raw.set_annotations(mne.Annotations(245 / 600, 230 / 600, "BAD_ACQ_SKIP"))
+    epochs = mne.make_fixed_length_epochs(raw, 0.2)
+    expected = meeg.rvm_covariance(kept, forward, noise_cov).data
+    for inst in (raw, epochs):
+        assert_allclose(
+            meeg.rvm_covariance(inst, forward, noise_cov).data, expected, atol=0.01 * expected.max()
+        )
+    assert len(epochs.events) == 6
+
+
+@pytest.mark.parametrize("cause", ["complex", "masked"])
+def test_imaginary_parts_and_masks_are_never_dropped(rng, helmet, cause):
+    def spoil(values):
+        return (
+            values + 1j * values if cause == "complex" else np.ma.masked_equal(values, values.max())
+        )
+
+    info, forward, noise_cov = helmet
+    evoked = respond(rng, helmet, samples=240)[0]
+    data = spoil(evoked.data)
+    spoilt = mne.EvokedArray(data, info)
+    # EpochsArray itself discards a mask.
+    epochs = [mne.EpochsArray(data[None], info)] if cause == "complex" else []
+    for inst in (spoilt, mne.io.RawArray(data, info), *epochs):
+        with pytest.raises(ValueError, match=f"the data .* {cause}"):
+            meeg.rvm_covariance(inst, forward, noise_cov)
+    with pytest.raises(ValueError, match=f"the data .* {cause}"):
+        meeg.gamma_map(spoilt, forward, noise_cov)
+    with pytest.raises(ValueError, match=f"gammas .* {cause}"):
+        meeg.gamma_map(evoked, forward, noise_cov, gammas=spoil(np.ones(3 * LOCATIONS)))
+    noise_cov = mne.Covariance(spoil(noise_cov.data), info.ch_names, [], [], 10_000)
+    with pytest.raises(ValueError, match=f"noise_cov .* {cause}"):
+        meeg.gamma_map(evoked, forward, noise_cov)
+
+
 def distances(dipoles):
     """From each reference dipole to the nearest of the five strongest, in mm."""
     strongest = sorted(dipoles, key=lambda dipole: -np.sum(dipole.amplitude**2))[:5]
@@ -240,6 +283,22 @@ def test_the_real_auditory_response(recordings, figure):
     assert not baseline
 
 
+def test_lcmv_on_the_real_recording_with_its_projectors(recordings, figure, tmp_path):
+    evoked, forward, noise_cov = auditory(recordings, spacing=15.0)
+    evoked.pick("meg").crop(0.05, 0.15)
+    meeg.rvm_covariance(evoked, forward, noise_cov).save(tmp_path / "model-cov.fif")
+    covariance = mne.read_cov(tmp_path / "model-cov.fif")
+    assert {proj["desc"] for proj in covariance["projs"]} >= {"PCA-v1", "PCA-v2", "PCA-v3"}
+    filters = mne.beamformer.make_lcmv(
+        evoked.info, forward, covariance, noise_cov=noise_cov, reduce_rank=True
+    )
+    power = np.sum(mne.beamformer.apply_lcmv(evoked, filters).crop(0.08, 0.11).data ** 2, axis=1)
+    places = 1e3 * forward["source_rr"]
+    peaks = [places[np.argmax(power * (side * places[:, 0] > 0))] for side in (-1, 1)]
+    errors = np.linalg.norm(np.subtract(peaks, AUDITORY_DIPOLES), axis=1)
+    assert figure("mm from the references", errors).max() < 25
+
+
 @pytest.mark.parametrize("meg", [False, True])
 def test_eeg_alone_and_with_meg_in_any_reference(recordings, rng, meg):
     evoked, forward, noise_cov = auditory(recordings, eeg=True, spacing=25.0)
@@ -250,10 +309,18 @@ def test_eeg_alone_and_with_meg_in_any_reference(recordings, rng, meg):
     field = (
         forward["sol"]["data"][rows, 3 * place : 3 * place + 3] @ tangent / np.linalg.norm(tangent)
     )
+    noise = evoked.copy().set_eeg_reference(["EEG 010"])
     evoked.data += np.outer(field, course)
     evoked.data[mne.pick_types(evoked.info, eeg=True)] += 1e-4 * gaussian(rng, 61)
+    evoked.set_eeg_reference(["EEG 010"])
 
-    dipoles = meeg.gamma_map(evoked, forward, noise_cov, return_as_dipoles=True)
+    dipoles, residual = meeg.gamma_map(
+        evoked, forward, noise_cov, return_as_dipoles=True, return_residual=True
+    )
+    assert_allclose(residual.get_data("EEG 010"), 0, atol=1e-15)
+    for kind in set(residual.get_channel_types()):
+        expected = noise.get_data(kind, exclude="bads")
+        assert np.linalg.norm(residual.get_data(kind) - expected) < 0.5 * np.linalg.norm(expected)
     strongest = max(dipoles, key=lambda dipole: dipole.amplitude.max())
     assert_allclose(strongest.pos[0], forward["source_rr"][place])
     assert_allclose(strongest.amplitude, abs(course), atol=0.15 * abs(course).max())

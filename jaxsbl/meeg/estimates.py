@@ -6,6 +6,7 @@ import mne
 import numpy as np
 
 from jaxsbl.meeg.model import HeadModel
+from jaxsbl.meeg.references import subtract_fields
 
 # For each kind of source space, the class of a scalar estimate and that of a vector one.
 _CLASSES = {
@@ -77,10 +78,7 @@ class Activity(NamedTuple):
 
     def residual(self) -> mne.Evoked:
         residual = self.evoked.copy().pick(self.model.names)
-        blank = mne.create_info(residual.ch_names, 1.0, residual.get_channel_types())
-        predicted = mne.EvokedArray(self.model.gain(self.columns) @ self.courses, blank)
-        applied = [proj for proj in residual.info["projs"] if proj["active"]]
-        residual.data = residual.data - predicted.add_proj(applied).apply_proj().data
+        residual.data = subtract_fields(residual, self.model.gain(self.columns), self.courses)
         return residual
 
 
