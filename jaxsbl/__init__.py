@@ -5,6 +5,7 @@ from jaxsbl.estimation.beamformers import Beamformer, bartlett, music, mvab, rvm
 from jaxsbl.estimation.fitting import fit
 from jaxsbl.estimation.inference import Posterior, cost, model_covariance, posterior
 from jaxsbl.estimation.result import Fit
+from jaxsbl.interruption import Interrupted
 from jaxsbl.learning import Learned, learn
 from jaxsbl.model.inputs import Covariance
 from jaxsbl.model.priors import Blocks
@@ -15,7 +16,7 @@ from jaxsbl.solvers.kalman import Smoothed, kalman_smoother
 from jaxsbl.solvers.kcsbl import KCSBL
 from jaxsbl.solvers.newton import Newton
 from jaxsbl.solvers.pcsbl import PCSBL
-from jaxsbl.trials import Interrupted, monte_carlo
+from jaxsbl.trials import monte_carlo
 
 __all__ = [
     "EM",

@@ -4,19 +4,22 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Future
+from functools import partial, wraps
 from numbers import Integral
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
-from jaxsbl.linalg import COMPILER_OPTIONS, largest_array, require_memory, single_threaded_lapack
+from jaxsbl.interruption import keeping
+from jaxsbl.linalg import largest_array, require_memory
+from jaxsbl.programs import compile_current, require_direct_call, without_jit
+from jaxsbl.workers import workers
 
 # The most trials in one device's batch, and the most bytes in the batch's largest array. A CPU
 # gains nothing from a long batch, which would only delay the progress bar and Ctrl-C.
@@ -24,48 +27,47 @@ _CPU_LIMITS = 64, 2**23
 _ACCELERATOR_LIMITS = 16_384, 2**29
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C in `monte_carlo`. ``results`` holds the first ``finished`` trials."""
-
-    def __init__(self, results: Any, finished: int) -> None:
-        super().__init__(f"{finished} trials had finished, and are in this exception's .results")
-        self.results, self.finished = results, finished
-
-
 def monte_carlo(
     trial: Callable[..., Any],
-    key: Array,
-    trials: int,
+    key: Array | int,
+    trials: int | range,
     *,
     args: tuple = (),
     batch_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Any:
-    """Run ``trial(jax.random.fold_in(key, i), *args)`` for each i below ``trials``.
+    """Run ``trial(jax.random.fold_in(key, i), *args)`` for each trial number i.
 
     Parameters
     ----------
     trial
-        A function that JAX can trace, and that returns a pytree of arrays.
+        A function that JAX can trace, and that returns a pytree of arrays. Each call sees the
+        current values of the globals, closure and attributes that it reads.
+    key
+        A JAX random key, or an integer seed for ``jax.random.key``.
+    trials
+        How many to run, numbered from 0, or a ``range`` of numbers to continue or split a study.
     args
         Arrays, or pytrees of them, that all trials share. New values do not compile again.
     batch_size
         Trials that run together. By default it follows from the memory that one needs.
     mesh
         Devices, on one host or several, that share each batch. Every process gets every result.
+        By default, those of ``jax.set_mesh`` if that is in force.
     progress
         Whether to show a progress bar.
 
     Returns
     -------
     pytree
-        What ``trial`` returns, as NumPy arrays with a leading axis of length ``trials``.
+        What ``trial`` returns, as NumPy arrays with a leading axis of trials.
 
     Raises
     ------
     Interrupted
-        On Ctrl-C, with the finished trials.
+        On Ctrl-C. This and any other exception has the first ``finished`` trials in ``results``,
+        which is None if the trial had not yet been compiled.
 
     Examples
     --------
@@ -75,80 +77,160 @@ def monte_carlo(
     >>> jaxsbl.monte_carlo(trial, jax.random.key(0), 100, args=(3.0,), progress=False)["draw"].shape
     (100, 2)
     """
-    for name, count in ("trials", trials), ("batch_size", 1 if batch_size is None else batch_size):
-        if not isinstance(count, Integral) or not 0 < count < 2**31:
-            raise ValueError(f"{name} must be a positive 32-bit integer, not {count!r}")
-    if not isinstance(args, tuple | list):
-        raise ValueError(f"args must be a tuple, such as (snr,), not {type(args).__name__}")
+    results, finished = None, 0
+    with keeping(lambda: (jax.tree.map(lambda x: x[:finished], results), finished)):
+        require_direct_call()
+        numbers = _check_trials(trials)
+        if batch_size is not None and not _is_count(batch_size):
+            raise ValueError(f"batch_size must be a positive 32-bit integer, not {batch_size!r}")
+        key, args = _check_key(key), _check_args(args)
+        if mesh is None and not jax.sharding.get_mesh().empty:
+            mesh = jax.sharding.get_mesh()
+        # One small trial cannot use several cores, but several batches at once can.
+        threads = _cores() if jax.default_backend() == "cpu" and mesh is None else 1
+        trial, total = without_jit(trial), len(numbers)
 
-    on_cpu, devices = jax.default_backend() == "cpu", 1 if mesh is None else mesh.size
-    # One small trial cannot use several cores, but several batches at once can.
-    threads = _cores() if on_cpu and mesh is None else 1
-    shared = jax.device_put((key, tuple(args)))
-    if mesh is not None:
-        mesh = Mesh(mesh.devices.ravel(), "trials", axis_types=(AxisType.Auto,))
-        shared = jax.jit(tuple, out_shardings=NamedSharding(mesh, PartitionSpec()))(shared)
-    if batch_size is None:
-        most, memory = _CPU_LIMITS if on_cpu else _ACCELERATOR_LIMITS
-        largest = largest_array(jax.make_jaxpr(trial)(shared[0], *shared[1]).jaxpr)
-        each = min(most, max(1, memory // largest), math.ceil(trials / devices / threads))
-        batch_size = devices << (each.bit_length() - 1)
-    size = devices * math.ceil(min(batch_size, trials) / devices)
+        with jax.set_mesh(mesh):
+            shared = _place(mesh, (key, args))
+            devices = 1 if mesh is None else mesh.size
+            if batch_size is None:
+                share = math.ceil(total / devices / threads)
+                batch_size = devices * _device_batch(trial, shared, mesh, share)
+            size = devices * math.ceil(min(batch_size, total) / devices)
+            batch = _batch_function(trial, size, mesh)
+            run = compile_current(batch, _span(numbers), *shared, place=partial(_place, mesh))
 
-    run = _batch.lower(trial, size, mesh, np.uint32(0), *shared).compile(COMPILER_OPTIONS)
-    batch_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(run.out_info))
-    require_memory(batch_bytes // size * trials, f"keeping the results of {trials:,} trials")
-    results = jax.tree.map(lambda x: np.empty((trials, *x.shape[1:]), x.dtype), run.out_info)
-    batches = _in_order(
-        lambda start: jax.device_get(run(np.uint32(start), *shared)),
-        range(0, trials, size),
-        threads,
-    )
-    finished = 0
-    hidden = not progress or jax.process_index() > 0
-    try:
-        with single_threaded_lapack(), tqdm(total=trials, unit="trial", disable=hidden) as bar:
-            for batch in batches:
-                count = min(size, trials - finished)
-                for whole, part in zip(*map(jax.tree.leaves, (results, batch)), strict=True):
+        shapes = run.output_shapes
+        batch_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+        require_memory(batch_bytes // size * total, f"keeping the results of {total:,} trials")
+        results = jax.tree.map(lambda x: np.empty((total, *x.shape[1:]), x.dtype), shapes)
+
+        def run_from(index: int) -> Any:
+            return jax.device_get(run(_span(numbers[index:]), *shared))
+
+        hidden = not progress or jax.process_index() > 0
+        with workers(threads) as submit, tqdm(total=total, unit="trial", disable=hidden) as bar:
+            futures = (submit(run_from, index) for index in range(0, total, size))
+            for outputs in _in_order(futures, ahead=2 * threads):
+                count = min(size, total - finished)
+                for whole, part in zip(*map(jax.tree.leaves, (results, outputs)), strict=True):
                     whole[finished : finished + count] = part[:count]
                 finished += count
                 bar.update(count)
-    except KeyboardInterrupt:
-        raise Interrupted(jax.tree.map(lambda x: x[:finished], results), finished) from None
     return results
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _batch(
-    trial: Callable, size: int, mesh: Mesh | None, start: Array, key: Array, args: tuple
-) -> Any:
-    def run(numbers: Array, key: Array, args: tuple) -> Any:
-        return jax.vmap(lambda number: trial(jax.random.fold_in(key, number), *args))(numbers)
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and 0 < int(value) < 2**31
 
-    numbers = start + jnp.arange(size, dtype=start.dtype)
-    if mesh is None:
-        return run(numbers, key, args)
-    split, whole = PartitionSpec("trials"), PartitionSpec()
-    spread = jax.shard_map(
-        run, mesh=mesh, in_specs=(split, whole, whole), out_specs=split, check_vma=False
+
+def _check_trials(trials: Any) -> range:
+    numbers = range(trials) if _is_count(trials) else trials
+    # fold_in takes an unsigned 32-bit number, so any other would repeat some trial's key.
+    if isinstance(numbers, range) and numbers and all(0 <= numbers[i] < 2**32 for i in (0, -1)):
+        return numbers
+    raise ValueError(
+        "trials must be a positive 32-bit integer, or a range of at least one number from 0 to "
+        f"2**32 - 1, not {trials!r}"
     )
-    return jax.lax.with_sharding_constraint(spread(numbers, key, args), NamedSharding(mesh, whole))
 
 
-def _in_order(function: Callable, items: range, threads: int) -> Iterator:
-    """``Executor.map``, but only a few items ahead, so that memory stays flat."""
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future] = deque()
+def _check_key(key: Any) -> Array:
     try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
+        if np.ndim(key) == 0 and jnp.issubdtype(getattr(key, "dtype", type(key)), jnp.integer):
+            return jax.random.key(key)
+        jax.eval_shape(jax.random.fold_in, key, 0)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(
+            f"key must be one key, such as jax.random.key(0), or a 64-bit integer seed, not {key!r}"
+        ) from None
+    return key
+
+
+def _check_args(args: Any) -> tuple:
+    if not isinstance(args, tuple | list):
+        raise ValueError(f"args must be a tuple, such as (snr,), not {type(args).__name__}")
+    if any(map(np.ma.is_masked, jax.tree.leaves(args))):
+        raise ValueError(
+            "args has an array with masked entries, and JAX arrays have no mask: pass "
+            "array.filled(value), and array.mask as a further argument if the trial needs it"
+        )
+    return jax.tree.map(lambda x: x.data if np.ma.isMaskedArray(x) else x, tuple(args))
+
+
+def _place(mesh: Mesh | None, arrays: Any) -> Any:
+    """Copy arrays to every device of the mesh, or else to the default device."""
+    if mesh is None:
+        return jax.device_put(arrays)
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    if everywhere.is_fully_addressable:
+        return jax.device_put(arrays, everywhere)
+    # Across hosts, device_put insists that all hold equal values, which a NaN never is.
+    return jax.jit(tuple, out_shardings=everywhere)(arrays)
+
+
+def _on_each_device(mesh: Mesh | None, function: Callable) -> Callable:
+    """``function``, run by every device of the mesh on its own copy of the arguments."""
+    if mesh is None:
+        return function
+
+    @wraps(function)
+    def explained(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except NotImplementedError as error:
+            if "Closing over inputs to shard_map" not in str(error):
+                raise
+            raise ValueError(
+                "the trial reads an array that lies on an explicit mesh, as those made inside "
+                "jax.set_mesh do: pass it through args"
+            ) from error
+
+    whole = PartitionSpec()
+    return jax.shard_map(explained, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+
+
+def _device_batch(trial: Callable, shared: tuple, mesh: Mesh | None, share: int) -> int:
+    """Trials in one device's batch: a power of two, within the limits and its ``share`` of them."""
+    most, memory = _CPU_LIMITS if jax.default_backend() == "cpu" else _ACCELERATOR_LIMITS
+    # JAX has no old trace of a new lambda.
+    one_trial = _on_each_device(mesh, lambda key, args: trial(key, *args))
+    largest = largest_array(jax.make_jaxpr(one_trial)(*shared).jaxpr)
+    fitting = min(most, max(1, memory // largest), share)
+    return 1 << (fitting.bit_length() - 1)
+
+
+def _span(numbers: range) -> np.ndarray:
+    """The start and step of a range. Unsigned sums wrap round, so a negative step works too."""
+    return np.array([numbers.start, numbers.step % 2**32], np.uint32)
+
+
+def _batch_function(trial: Callable, size: int, mesh: Mesh | None) -> Callable:
+    """A function that runs the first ``size`` trials of a `_span`."""
+
+    def _batch(span: Array, key: Array, args: tuple) -> Any:
+        def run(index: Array) -> Any:
+            start, step = span
+            return trial(jax.random.fold_in(key, start + step * index.astype(span.dtype)), *args)
+
+        if mesh is None:
+            return jax.vmap(run)(jnp.arange(size))
+        each = size // mesh.size
+        outputs = jax.vmap(run)(each * lax.axis_index(mesh.axis_names) + jnp.arange(each))
+        return lax.all_gather(outputs, mesh.axis_names, tiled=True)
+
+    return _on_each_device(mesh, _batch)
+
+
+def _in_order(futures: Iterator[Future], ahead: int) -> Iterator:
+    """The result of each future, with only a few started ahead, so that memory stays flat."""
+    pending: deque[Future] = deque()
+    for future in futures:
+        pending.append(future)
+        if len(pending) > ahead:
             yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    while pending:
+        yield pending.popleft().result()
 
 
 def _cores() -> int:

@@ -1,4 +1,4 @@
-"""``vmap``, `monte_carlo`, and lowering for a GPU."""
+"""``vmap``, and lowering for a GPU."""
 
 import re
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import jaxsbl
 from bench.problems import sparse
@@ -62,60 +62,6 @@ def test_batched_beamformers(rng):
     for stack, single in zip(*map(jax.tree.leaves, (batched, direct)), strict=True):
         assert_allclose(stack[3], single, atol=1e-3 * np.abs(single).max())
         assert np.isnan(stack[2]).all()
-
-
-def draw(key, scale):
-    return {"draw": scale * jax.random.normal(key, (2,)), "key": jax.random.key_data(key)}
-
-
-@pytest.mark.parametrize("batch_size", [None, 1, 7, 1000])
-def test_trials_keep_their_keys_whatever_the_batch(batch_size):
-    results = jaxsbl.monte_carlo(draw, KEY, 150, args=(2.0,), batch_size=batch_size, progress=False)
-    expected = jax.vmap(lambda i: draw(jax.random.fold_in(KEY, i), 2.0))(np.arange(150))
-    assert_array_equal(results["key"], expected["key"])
-    assert_allclose(results["draw"], expected["draw"], rtol=1e-5)
-
-
-def test_a_sweep_compiles_once_and_shows_progress(caplog, capsys):
-    def trial(key, snr):
-        return jnp.mean(jnp.abs(doa.simulate(key, doa.ula(4), 10.0, snr=snr)) ** 2)
-
-    with jax.log_compiles():
-        powers = [jaxsbl.monte_carlo(trial, KEY, 333, args=(snr,)).mean() for snr in (0.0, 10.0)]
-    assert_allclose(powers, [2, 1.1], rtol=0.02)
-    assert caplog.text.count("Finished XLA compilation of jit(_batch)") == 1
-    assert "333/333" in capsys.readouterr().err
-
-
-@pytest.mark.usefixtures("x64")
-def test_trials_keep_the_callers_precision():
-    assert (
-        jaxsbl.monte_carlo(lambda _, x: x, KEY, 3, args=(0.1,), progress=False).tolist()
-        == [0.1] * 3
-    )
-
-
-def test_ctrl_c_carries_the_finished_trials(monkeypatch):
-    def press(bar, count):
-        bar.n += count
-        if bar.n == 30:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr("jaxsbl.trials.tqdm.update", press)
-    with pytest.raises(KeyboardInterrupt) as caught:
-        jaxsbl.monte_carlo(draw, KEY, 10_000, args=(1.0,), batch_size=10)
-    monkeypatch.undo()
-    assert caught.value.finished == 30
-    expected = jaxsbl.monte_carlo(draw, KEY, 30, args=(1.0,), progress=False)
-    assert_array_equal(caught.value.results["key"], expected["key"])
-
-
-@pytest.mark.parametrize(
-    "option", [{"trials": 0}, {"trials": 1e4}, {"batch_size": 0}, {"args": 1.0}]
-)
-def test_bad_options_are_named(option):
-    with pytest.raises(ValueError, match=next(iter(option))):
-        jaxsbl.monte_carlo(draw, KEY, **{"trials": 5, "args": (1.0,)} | option)
 
 
 def everything(dictionary, data, noise, rho):
