@@ -1,11 +1,14 @@
 """Learning a dictionary's parameters by maximising the evidence."""
 
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +19,15 @@ from tqdm import tqdm
 
 from jaxsbl.estimation.fitting import fit
 from jaxsbl.estimation.result import Fit
-from jaxsbl.linalg import entry_point
+from jaxsbl.interruption import keeping
 from jaxsbl.model.inputs import Covariance, Data, as_array
 from jaxsbl.model.status import ConvergenceWarning, is_invalid, raise_if_direct
+from jaxsbl.programs import compile_current, require_direct_call, without_jit
+from jaxsbl.workers import workers
 
-_LBFGS = optax.lbfgs()
+# A converged optimiser still jitters above its best cost. A run has diverged if it ends higher than
+# that by more than this share of what it had gained, plus this many nats for the fits' tolerance.
+_JITTER_SHARE, _JITTER_NATS = 0.01, 0.01
 
 
 @jax.tree_util.register_dataclass
@@ -31,7 +38,7 @@ class Learned:
     Attributes
     ----------
     params
-        The parameters after the last step.
+        The best parameters: of those with the fewest invalid fits, the ones with the lowest cost.
     fit
         The fit at those parameters, with a leading axis if the data is batched.
     costs
@@ -44,6 +51,21 @@ class Learned:
     fit: Fit
     costs: Array
     masked: Array
+
+
+class _Point(NamedTuple):
+    """Parameters that the optimiser has visited, with their fits and the mean cost of those."""
+
+    params: Any
+    fits: Fit
+    cost: float
+    invalid: int
+    masked: int
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Lower is better. The mean leaves out invalid fits, so losing a fit can lower it."""
+        return (self.invalid, self.cost) if math.isfinite(self.cost) else (math.inf, math.inf)
 
 
 def learn(
@@ -62,7 +84,8 @@ def learn(
     Parameters
     ----------
     build_dictionary
-        A function that JAX can differentiate.
+        A function that JAX can differentiate. Each call sees the current values of the globals,
+        closure and attributes that it and the optimiser read.
     params
         Its starting argument: any pytree of real or complex arrays.
     data
@@ -77,40 +100,102 @@ def learn(
         Whether to show a progress bar.
     fit_options
         Passed to `fit`, and shared by a batch.
+
+    Returns
+    -------
+    Learned
+        At the best parameters. A `ConvergenceWarning` says if the last were clearly worse.
+
+    Raises
+    ------
+    Interrupted
+        On Ctrl-C. This and any other exception has a `Learned` of the first ``finished`` steps in
+        ``results``, which is None if not even the starting cost was known.
     """
-    if not isinstance(steps, Integral) or steps < 0:
-        raise ValueError(f"steps must be a non-negative integer, not {steps!r}")
-    optimizer = _LBFGS if optimizer is None else optimizer
+    best: _Point | None = None
+    costs: list[float] = []
+    masked: list[int] = []
+
+    def so_far() -> Learned | None:
+        if best is None:
+            return None
+        fits = best.fits if batched else jax.tree.map(lambda x: x[0], best.fits)
+        return Learned(best.params, fits, jnp.asarray(costs), jnp.asarray(masked))
+
+    with keeping(lambda: (so_far(), max(len(costs) - 1, 0))):
+        require_direct_call()
+        if not isinstance(steps, Integral) or steps < 0:
+            raise ValueError(f"steps must be a non-negative integer, not {steps!r}")
+        optimizer = optax.lbfgs() if optimizer is None else optimizer
+        sets = data if isinstance(data, Covariance) else as_array("data", data)
+        sets = sets if batched else jax.tree.map(lambda x: jnp.asarray(x)[None], sets)
+        build = without_jit(build_dictionary)
+
+        bar = tqdm(total=steps + 1, desc="learn", unit="step", disable=not progress)
+        with workers(1) as submit, bar:
+            points = _descend(build, optimizer, params, sets, fit_options, submit)
+            for last in islice(points, int(steps) + 1):
+                costs.append(last.cost)
+                masked.append(last.masked)
+                if best is None or last.rank <= best.rank:
+                    best = last
+                bar.set_postfix(cost=f"{last.cost:.6g}", masked=last.masked, refresh=False)
+                bar.update()
+        _warn_of_failure(costs[0], cast(_Point, best), last)
+    return cast(Learned, so_far())
+
+
+def _warn_of_failure(first_cost: float, best: _Point, last: _Point) -> None:
+    gain = first_cost - best.cost if best.cost < first_cost < math.inf else 0
+    rounding = 100 * float(jnp.finfo(best.fits.cost.dtype).eps) * abs(best.cost)
+    jitter = _JITTER_SHARE * gain + _JITTER_NATS + rounding
+    size = best.fits.status.size
+    if last.rank > (best.invalid, best.cost + jitter):
+        message = (
+            f"learn diverged: it ended at a cost of {last.cost:.6g}, with {last.invalid} of {size} "
+            f"fits invalid. The result holds the best parameters, whose cost is {best.cost:.6g}: "
+            "lower the learning rate, or use the default optimizer"
+        )
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    if best.masked:
+        message = f"{best.masked} of the last {size} fits kept did not converge: see fit.status"
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+
+def _descend(
+    build: Callable,
+    optimizer: optax.GradientTransformation,
+    params: Any,
+    sets: Data,
+    fit_options: dict,
+    submit: Callable[..., Future],
+) -> Iterator[_Point]:
+    """The starting point, and then the point after each step, without end."""
     # A weak type would change after the first step, and the step would compile twice.
     params = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), params)
-    sets = data if isinstance(data, Covariance) else as_array("data", data)
-    sets = sets if batched else jax.tree.map(lambda x: jnp.asarray(x)[None], sets)
-    prune = fit_options.pop("prune", False)
+    state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer.init(params))
+    options = dict(fit_options)
+    fit_all = partial(_fit_all, build, options.pop("prune", False))
+    sets, options = jax.device_put((sets, options))
 
-    fits = _fit_all(build_dictionary, prune, params, sets, fit_options, None)
+    inputs: tuple = params, sets, options, None
+    fits = submit(compile_current(fit_all, *inputs), *inputs).result()
     if is_invalid(fits.status).all():
         raise_if_direct(None, fits.status[0])
-    fit_options.pop("init", None)
-    state, following, history = optimizer.init(params), params, []
-    state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
-    for _ in (bar := tqdm(range(steps + 1), "learn", unit="step", disable=not progress)):
+    options.pop("init", None)
+
+    step = None
+    while True:
+        inputs = params, state, sets, options, fits.gamma
+        # The first step may widen the optimiser's state, or spread it over the data's devices.
+        if step is None or not step.accepts(*inputs):
+            step = compile_current(partial(_step, fit_all, optimizer), *inputs)
+        following, state, fits, cost = submit(step, *inputs).result()
+        invalid, masked = int(is_invalid(fits.status).sum()), int(jnp.sum(~fits.converged))
+        yield _Point(params, fits, float(cost), invalid, masked)
         params = following
-        following, state, fits, cost = _step(
-            build_dictionary, prune, optimizer, params, state, sets, fit_options, fits.gamma
-        )
-        history.append((float(cost), int(jnp.sum(~fits.converged))))
-        bar.set_postfix(cost=f"{cost:.6g}", masked=history[-1][1], refresh=False)
-
-    costs, masked = map(jnp.asarray, zip(*history, strict=True))
-    if not fits.converged.all():
-        message = (
-            f"{masked[-1]} of the last {fits.status.size} fits did not converge: see fit.status"
-        )
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    return Learned(params, fits if batched else jax.tree.map(lambda x: x[0], fits), costs, masked)
 
 
-@partial(entry_point, static=("build", "prune"))
 def _fit_all(
     build: Callable, prune: bool, params: Any, sets: Data, options: dict, gamma: Array | None
 ) -> Fit:
@@ -123,10 +208,8 @@ def _fit_all(
     return jax.vmap(fit_one)(sets, gamma)
 
 
-@partial(entry_point, static=("build", "prune", "optimizer"))
 def _step(
-    build: Callable,
-    prune: bool,
+    fit_all: Callable[..., Fit],
     optimizer: optax.GradientTransformation,
     params: Any,
     state: optax.OptState,
@@ -137,7 +220,7 @@ def _step(
     """The next parameters and state, and the fits and their mean cost at ``params``."""
 
     def mean_cost(params: Any, gamma: Array) -> tuple[Array, Fit]:
-        fits = _fit_all(build, prune, params, sets, options, gamma)
+        fits = fit_all(params, sets, options, gamma)
         costs = jnp.where(fits.converged, fits.cost, lax.stop_gradient(fits.cost))
         return jnp.mean(costs, where=~is_invalid(fits.status)), fits
 
