@@ -9,7 +9,12 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxsbl.linalg.memory import largest_array, require_traced_memory, require_working_memory
+from jaxsbl.linalg.memory import (
+    largest_array,
+    may_exceed_memory,
+    require_traced_memory,
+    require_working_memory,
+)
 from jaxsbl.linalg.threads import single_threaded_lapack
 
 R = TypeVar("R")
@@ -97,7 +102,8 @@ class _Program:
     def run(self, arrays: dict) -> Any:
         if self.largest is None:
             self.largest = largest_array(self.jitted.trace(arrays).jaxpr.jaxpr)
-        require_working_memory(self.largest, lambda: self.jitted.lower(arrays).compile())
+        if may_exceed_memory(self.largest):
+            require_working_memory(self.jitted.lower(arrays).compile())
         with single_threaded_lapack():
             return jax.block_until_ready(self.jitted(arrays))
 

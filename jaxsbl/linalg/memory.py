@@ -18,6 +18,8 @@ _LARGEST_ARRAYS = 24
 # Asking the system what is free takes longer than a call that needs fewer bytes than this.
 _NEGLIGIBLE = 2**24
 
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
 _OWN_GROUPS, _ALL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # Linux limits a container's memory through a control group. For versions 2 and 1 of those, these
 # are the controller's name, the files of the limit and of the use, and the prefix of the totals.
@@ -60,27 +62,25 @@ def require_memory(size: int, subject: str) -> None:
         )
 
 
-def require_working_memory(largest: int, compiled: Callable[[], jax.stages.Compiled]) -> None:
-    """Raise unless the results and scratch space of a program fit in memory.
-
-    Only the compiler knows how much those take. Compiling is slow, so it is asked only when
-    ``largest``, the bytes in the program's largest array, leaves the answer in doubt.
-    """
-    most = _LARGEST_ARRAYS * largest
-    if jax.default_backend() == "cpu" and most > _NEGLIGIBLE and most > available_memory():
-        sizes: Any = compiled().memory_analysis()
+def require_working_memory(program: jax.stages.Compiled) -> None:
+    """Raise unless the results and the scratch space of a compiled program fit in memory."""
+    if jax.default_backend() == "cpu":
+        sizes: Any = program.memory_analysis()
         require_memory(sizes.temp_size_in_bytes + sizes.output_size_in_bytes, "this call")
+
+
+def may_exceed_memory(largest: int) -> bool:
+    """Whether a program whose largest array has this many bytes must be compiled to be checked."""
+    most = _LARGEST_ARRAYS * largest
+    return jax.default_backend() == "cpu" and most > _NEGLIGIBLE and most > available_memory()
 
 
 def require_traced_memory(function: Callable, args: Any, largest: int) -> None:
     """`require_working_memory` for ``function(args)`` under a trace, and for any ``vmap`` of it."""
-
-    def compiled() -> jax.stages.Compiled:
+    if may_exceed_memory(largest):
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
         with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_NO_MESH):
-            return jax.jit(function).lower(shapes).compile()
-
-    require_working_memory(largest, compiled)
+            require_working_memory(jax.jit(function).lower(shapes).compile())
 
     # vmap transforms a traced program without running its Python again, except for custom rules.
     watch = jax.custom_batching.custom_vmap(lambda args: None)
@@ -92,9 +92,6 @@ def require_traced_memory(function: Callable, args: Any, largest: int) -> None:
         return None, None
 
     watch(lax.stop_gradient(args))
-
-
-_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def largest_array(jaxpr: Jaxpr) -> int:

@@ -15,6 +15,7 @@ from jaxsbl.meeg.checks import plain_array
 from jaxsbl.meeg.estimates import Activity
 from jaxsbl.meeg.model import HeadModel, head_model
 from jaxsbl.model.inputs import check_inputs
+from jaxsbl.model.precision import picks_precision
 from jaxsbl.model.priors import Blocks
 from jaxsbl.solvers.newton import Newton
 
@@ -185,12 +186,16 @@ def _fit(
     double = bool(np.sum(root**2) > _SINGLE_POWER * noise or np.less(solver.tol, _SINGLE_TOL))
     # A reflection keeps a diagonal root from passing for a bare covariance.
     data = np.pad(root, ((0, 0), (0, columns - root.shape[1])))[:, ::-1] * np.sqrt(columns)
-    with jax.enable_x64(double):
+
+    @picks_precision
+    def solve() -> Fit:
         inputs = check_inputs(model.dictionary(), data, noise, Blocks(size))
         inputs = replace(inputs, independence=(independent or columns) / columns)
-        return jax.device_get(
-            fit_inputs(inputs, solver, None, independent is not None, stacklevel=5)
-        )
+        return fit_inputs(inputs, solver, None, independent is not None, stacklevel=7)
+
+    # Where single precision is sure to fall short, this spares compiling it.
+    with jax.enable_x64(double):
+        return jax.device_get(solve())
 
 
 def _support(model: HeadModel, fit: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
