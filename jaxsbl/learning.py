@@ -125,7 +125,7 @@ def learn(
         if best is None:
             return None
         fits = best.fits if batched else jax.tree.map(lambda x: x[0], best.fits)
-        if np.ma.is_masked(getattr(data, "matrix", data)) and np.ndim(fit_options.get("noise")):
+        if np.ma.is_masked(getattr(data, "matrix", data)) and np.ndim(fit_options.get("noise", 0)):
             # The fits saw the noise of the measured sensors only.
             noise = np.ma.filled(fit_options["noise"], np.nan)
             fits = replace(

@@ -193,6 +193,27 @@ def test_unconverged_fits_give_nan_unless_masked(rng):
     assert np.isnan(unmasked).any()
 
 
+def test_converged_fits_are_minima_with_finite_gradients(rng):
+    """Stopping on the gradient alone leaves about one of these in 500 on a saddle."""
+    dictionary = gaussian(rng, (14, 40)) / 14**0.5
+    sources = gaussian(rng, (4000, 40)) * (rng.random((4000, 40)) < 0.08)
+    batch = sources @ dictionary.T + 0.05 * gaussian(rng, (4000, 14))
+
+    def loss(data):
+        fit = jaxsbl.fit(dictionary, data, noise=0.0025)
+        return fit.gamma.sum(), fit
+
+    gradients, fits = jax.jit(jax.vmap(jax.grad(loss, has_aux=True)))(batch)
+    assert fits.converged.all()
+    assert np.isfinite(gradients).all()
+    for data, gamma in zip(batch, np.float64(fits.gamma), strict=True):
+        support = dictionary[:, gamma > 0]
+        filters = np.linalg.solve(reference.model_covariance(dictionary, gamma, 0.0025), support)
+        a, b = support.T @ filters, filters.T @ data
+        hessian = a * (2 * np.outer(b, b) - a) / np.outer(a.diagonal(), a.diagonal())
+        assert np.all(np.linalg.eigvalsh(hessian) > -0.01)
+
+
 def test_duplicate_columns_share_the_gradient(rng):
     dictionary, data, _ = sparse(rng, 6, 12, 2, 3, 10)
     dictionary[:, 6:] = dictionary[:, :6]

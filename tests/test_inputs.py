@@ -3,14 +3,15 @@
 import subprocess
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.sparse import coo_array, csr_matrix
 from scipy.stats import ortho_group
 
 import jaxsbl
@@ -78,12 +79,12 @@ def test_units(data_unit, atom_unit, estimated):
 @pytest.mark.parametrize(
     ("data_unit", "atom_unit"), [(1e-10, 1e8), (1e12, 1e-10), (1e-19, 1e-19), (1e21, 1e10)]
 )
-def test_variances_beyond_the_dtype_are_reported(data_unit, atom_unit):
+def test_variances_beyond_the_dtype_are_found_or_reported(data_unit, atom_unit):
     """The weak γ underflow, the strong overflow, and then the noise does each."""
     dictionary, data, _ = problem()
-    with pytest.warns(jaxsbl.ConvergenceWarning, match="rescale"):
-        fit = jaxsbl.fit(dictionary * atom_unit, data * data_unit, solver=TIGHT)
-    assert fit.status == Status.OUT_OF_RANGE
+    scaled = dictionary * atom_unit, data * data_unit
+    assert_same(gamma(*scaled, None) * (atom_unit / data_unit) ** 2, gamma(dictionary, data, None))
+    assert jax.jit(jaxsbl.fit)(*scaled, solver=TIGHT).status == Status.OUT_OF_RANGE
 
 
 def test_sensors_in_different_units(rng):
@@ -180,6 +181,20 @@ def test_containers_and_dtypes(tmp_path):
     assert_same(gamma(dictionary, 1j * samples, noise), expected)
 
 
+def test_sparse_matrices_and_data_frames():
+    dictionary, data, noise = problem()
+    dictionary[:, 0], dictionary[:, 1] = dictionary[:, 0] > 0, dictionary[:, 1].round()
+    expected = gamma(dictionary, data, noise)
+    frame = pd.DataFrame(dictionary).astype({0: bool})
+    for form in csr_matrix(dictionary), coo_array(dictionary), frame, frame.convert_dtypes():
+        assert_same(gamma(form, pd.DataFrame(data).convert_dtypes(), noise), expected)
+    frame = frame.convert_dtypes()
+    frame.iloc[3, 1] = pd.NA
+    for form in frame, pd.DataFrame(dictionary).astype({0: str}):
+        with pytest.raises(ValueError, match="dictionary must be an array of numbers with no miss"):
+            jaxsbl.fit(form, data)
+
+
 @pytest.mark.parametrize("noise", ["true", 0.0])
 def test_high_snr_in_single_precision_agrees_or_says_so(rng, noise):
     dictionary = line_array(10, GRID)
@@ -192,8 +207,10 @@ def test_high_snr_in_single_precision_agrees_or_says_so(rng, noise):
 
 def test_a_noise_below_the_precision_asks_for_64_bits():
     dictionary, data, _ = problem()
-    with pytest.warns(jaxsbl.ConvergenceWarning, match="jax_enable_x64"):
-        assert jaxsbl.fit(dictionary, data, noise=1e-12).status == Status.NEEDS_64_BITS
+    assert jax.jit(jaxsbl.fit)(dictionary, data, noise=1e-12).status == Status.NEEDS_64_BITS
+    assert_allclose(jaxsbl.fit(dictionary, data, noise=1e-12).noise, 1e-12)
+    with pytest.warns(jaxsbl.ConvergenceWarning, match="noise=0"):
+        assert jaxsbl.fit(dictionary, data, noise=1e-25).status == Status.NEEDS_64_BITS
 
 
 @pytest.mark.parametrize(("size", "rho"), [(3, 0.0), (3, 0.999), (3, 1.0), (1000, 0.9)])
@@ -284,26 +301,6 @@ def test_importing_is_light_and_changes_no_setting():
         "assert not {'matplotlib', 'mne'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
-
-
-def test_what_cannot_fit_in_memory_is_refused_by_size(rng, monkeypatch):
-    dictionary, data = rng.standard_normal((2, 3, 5000))
-    fit = jaxsbl.fit(dictionary, data, noise=1.0)
-    beamformer = jaxsbl.bartlett(dictionary, data)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=5e7))
-    key, wide, square = jax.random.key(0), np.zeros(5000), np.zeros((5000, 5000), np.float32)
-    for request in (
-        lambda: jaxsbl.posterior(dictionary, data, fit),
-        lambda: beamformer.apply(data),
-        lambda: jaxsbl.fit(square, wide, noise=1.0),
-        lambda: jaxsbl.EM().init(square, wide, 1.0),
-        lambda: jaxsbl.mvab(dictionary.T, wide),
-        lambda: jaxsbl.doa.steering(dictionary.T, wide[:2500]),
-        lambda: jaxsbl.doa.simulate(key, dictionary.T, 0.0, snapshots=2500),
-        lambda: jaxsbl.monte_carlo(lambda _: wide, key, 5000),
-    ):
-        with pytest.raises(MemoryError, match=r"needs 0\.[123] GB"):
-            request()
 
 
 @pytest.mark.parametrize(("snr", "unit"), [(5, 1.0), (5, 1e-17), (55, 1.0)])

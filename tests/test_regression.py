@@ -49,9 +49,9 @@ def test_rows_whose_square_would_not_fit_in_memory(rng, targets):
 
 
 def test_an_estimate_that_the_precision_would_inflate_says_so(rng):
-    with pytest.warns(jaxsbl.ConvergenceWarning, match="64-bit"):
-        fit = jaxsbl.fit(*sparse(rng, 200_000, 10, 4, 1, 30)[:2])
-    assert fit.status == Status.NEEDS_64_BITS
+    dictionary, data, noise = sparse(rng, 200_000, 10, 4, 1, 30)
+    assert jax.jit(jaxsbl.fit)(dictionary, data).status == Status.NEEDS_64_BITS
+    assert_allclose(jaxsbl.fit(dictionary, data).noise, noise, rtol=0.02)
 
 
 def test_kernel_regression_is_stationary_in_gamma_and_the_noise(rng, figure):
@@ -120,9 +120,12 @@ def test_rounding_that_hides_the_optimum_is_reported_soon(rng):
     # So wide a kernel bends only by large weights that cancel.
     points = rng.uniform(0, 1, (SAMPLES, 5))
     data = add_noise(rng, np.sin(3 * points).prod(axis=1) + 4 * points[:, 0] ** 2, 30)[0]
-    with pytest.warns(jaxsbl.ConvergenceWarning, match="64-bit"):
-        fit = jaxsbl.fit(gaussian_kernel(points, 3.0), data)
+    kernel = gaussian_kernel(points, 3.0)
+    fit = jax.jit(jaxsbl.fit)(kernel, data)
+    assert fit.status == Status.NEEDS_64_BITS
     assert fit.steps < 50
+    fit = jaxsbl.fit(kernel, data)
+    assert reference.optimality(kernel, data, fit.gamma, fit.noise) < 1.1e-3
 
 
 def test_pruning_starts_and_faults_in_a_batch(rng):

@@ -97,8 +97,9 @@ def fit_inputs(
 def _fit(
     inputs: Inputs, solver: Solver, init: Array | None, prune: bool, stop: Array | None
 ) -> Fit:
-    problem, start, units, fault = solver.admit(scale(inputs, init).shortened())
-    constants, barely_varies = find_constants(inputs.add_bins(inputs.dictionary))
+    scaled = scale(inputs, init)
+    constants, barely_varies = find_constants(scaled.problem.dictionary)
+    problem, start, units, fault = solver.admit(scaled.shortened())
     problem = replace(problem, constants=constants, stop=stop)
     least = problem.least_noise
     too_small = jnp.any(2 * start.noise < least)

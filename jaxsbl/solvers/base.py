@@ -129,9 +129,10 @@ class Solver(ABC):
 
 @entry_point
 def _init(solver: Solver, inputs: Inputs, gamma: Array | None) -> State:
-    scaled = check_noise_level(solver.admit(scale(inputs, gamma).shortened()))
+    scaled = scale(inputs, gamma)
+    constants, _ = find_constants(scaled.problem.dictionary)
+    scaled = check_noise_level(solver.admit(scaled.shortened()))
     if gamma is None:
-        constants, _ = find_constants(inputs.add_bins(inputs.dictionary))
         problem = replace(scaled.problem, constants=constants)
         first = solver.start(problem, scaled.parameters, False)
         gamma, scaled = scaled.units.user_gamma(first), check_range(scaled, first)

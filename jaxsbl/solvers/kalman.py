@@ -100,7 +100,7 @@ def kalman_smoother(
             f"for dictionaries of shape {atoms.shape}, gamma, rho and noise must have the shapes "
             f"{atoms.shape[2:]}, () and () or {atoms.shape[:1]}, not {shapes}"
         )
-    return _kalman_smoother(atoms, samples, *numbers)
+    return _kalman_smoother(atoms, samples, numbers)
 
 
 def _without_masked_sensors(atoms: Array, mask: np.ndarray) -> Array:
@@ -116,7 +116,7 @@ def _without_masked_sensors(atoms: Array, mask: np.ndarray) -> Array:
 
 
 @checked
-def _kalman_smoother(atoms: Array, samples: Array, *numbers: Array) -> tuple[Smoothed, Array]:
+def _kalman_smoother(atoms: Array, samples: Array, numbers: list[Array]) -> tuple[Smoothed, Array]:
     dtype = working_dtype(atoms, samples)
     gamma, rho, noise = (number.astype(jnp.finfo(dtype).dtype) for number in numbers)
     # States in units of their deviation keep everything in range, and let a variance be 0.
