@@ -5,8 +5,10 @@ read a flag on every turn, from memory that a CPU shares with NumPy. A host call
 same, but it is slow, and a program that has one cannot be kept in JAX's cache on disk.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import jax
@@ -22,22 +24,37 @@ T = TypeVar("T")
 _ALIGNMENT = 64
 
 
+class _Flag(threading.local):
+    """Each thread's flag, as NumPy writes it and as JAX reads it."""
+
+    def __init__(self) -> None:
+        spare = np.zeros(2 * _ALIGNMENT, bool)
+        self.written = spare[-spare.ctypes.data % _ALIGNMENT :][:2]
+        self.read = jax.device_put(self.written, may_alias=True)
+
+
+# Making a flag starts JAX's backend, which importing must not do.
+_flag = cache(_Flag)
+
+
 @contextmanager
 def stop_flag() -> Iterator[Array | None]:
-    """A flag for `loop_until_stopped`, which is raised when the block ends.
+    """A flag for `loop_until_stopped`, which is raised if an exception ends the block.
 
-    By then the result is ready or has been abandoned, so that no one sees a loop cut short. Only a
-    direct call on a CPU has a flag.
+    The result has then been abandoned, so no one sees a loop cut short. Only a direct call on a
+    CPU has a flag.
     """
     if not is_direct() or jax.default_backend() != "cpu":
         yield None
         return
-    spare = np.zeros(2 * _ALIGNMENT, bool)
-    flag = spare[-spare.ctypes.data % _ALIGNMENT :][:2]
+    flag = _flag()
     try:
-        yield jax.device_put(flag, may_alias=True)
-    finally:
-        flag[:] = True
+        yield flag.read
+    except BaseException:
+        flag.written[:] = True
+        # The abandoned program has yet to see that, so later calls need another.
+        _flag.cache_clear()
+        raise
 
 
 def loop_until_stopped(

@@ -27,12 +27,20 @@ def find_constants(dictionary: Array) -> tuple[Array | None, Array]:
     """
     if jnp.iscomplexobj(dictionary) or dictionary.shape[1] == 1:
         return None, jnp.array(False)
-    atoms = lax.stop_gradient(dictionary).astype(jnp.result_type(dictionary, float))
-    size = jnp.abs(atoms[:, 0]).min(axis=0)
-    variation = jnp.abs(atoms - atoms[:, :1]).max(axis=(0, 1))
-    constants = (variation == 0) & (size > 0)
-    nearly = (variation > 0) & (variation < _LEAST_VARIATION * size)
-    return constants, constants.any() & nearly.any()
+    atoms = lax.stop_gradient(dictionary)
+
+    def compare_all_rows() -> tuple[Array, Array]:
+        values = atoms.astype(jnp.result_type(atoms, float))
+        size = jnp.abs(values[:, 0]).min(axis=0)
+        variation = jnp.abs(values - values[:, :1]).max(axis=(0, 1))
+        constants = (variation == 0) & (size > 0)
+        nearly = (variation > 0) & (variation < _LEAST_VARIATION * size)
+        return constants, constants.any() & nearly.any()
+
+    # Three rows rule out most dictionaries, which spares a pass over a large one.
+    first, middle, last = atoms[0, 0], atoms[0, atoms.shape[1] // 2], atoms[0, -1]
+    alike = (first != 0) & (first == middle) & (first == last)
+    return lax.cond(alike.any(), compare_all_rows, lambda: (alike, alike.any()))
 
 
 def centred(problem: Problem, columns: Array) -> Array:

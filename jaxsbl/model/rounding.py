@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsbl.linalg import abs2, column_sums, diagonal, epsilon
-from jaxsbl.model.scaling import Scaled, in_range
+from jaxsbl.model.problem import Problem
+from jaxsbl.model.scaling import Scaled, Units, in_range
 from jaxsbl.model.status import LOST, Status, first_fault, rounding_status
 
 # Of a result, entries down to this share of the largest must stay within the dtype's range.
@@ -34,14 +35,7 @@ def with_usable_noise(scaled: Scaled) -> Scaled:
     in single precision. Raising it is harmless unless it swamps a block that stood clear of it.
     """
     problem, (gamma, noise, _) = lax.stop_gradient((scaled.problem, scaled.parameters))
-    # Each sensor's rounding is its own, so only the lengths of the whitener's columns count.
-    gains = (
-        jnp.linalg.norm(problem.whitener, axis=1)
-        if problem.whitener.ndim == 3
-        else problem.whitener
-    )
-    strengths = column_sums(abs2(jnp.abs(gains)[..., None] * problem.dictionary))
-    powers = gamma * strengths.reshape(len(noise), problem.blocks, -1).sum(axis=-1)
+    powers = _block_powers(problem, gamma, noise, scaled.units)
     total = jnp.maximum(problem.power, powers.sum(axis=-1))
     least = total * (epsilon(noise) / LOST) ** 2
 
@@ -52,6 +46,23 @@ def with_usable_noise(scaled: Scaled) -> Scaled:
     status = first_fault((harmless, Status.NEEDS_64_BITS), (True, status))
     parameters = scaled.parameters._replace(noise=jnp.maximum(scaled.parameters.noise, least))
     return scaled._replace(parameters=parameters).refuse_if(status != 0, status)
+
+
+def _block_powers(problem: Problem, gamma: Array, noise: Array, units: Units) -> Array:
+    """Each block's part of tr Σ in each bin, or zeros if all are sure to be harmlessly small."""
+    # Each sensor's rounding is its own, so only the lengths of the whitener's columns count.
+    unit = units.data / units.source
+    squares = abs2(unit * problem.whitener)
+    gains = jnp.sqrt(squares.sum(axis=1) if squares.ndim == 3 else squares)
+
+    def exact() -> Array:
+        strengths = column_sums(abs2(gains[..., None] / unit * problem.dictionary))
+        return gamma * strengths.reshape(len(noise), problem.blocks, -1).sum(axis=-1)
+
+    # That takes a pass over the dictionary. No entry exceeds its unit, and that often settles it.
+    bound = gamma.sum() * problem.size * abs2(gains).sum(axis=-1)
+    is_small = rounding_status(epsilon(noise) * jnp.sqrt(bound / noise)) == 0
+    return lax.cond(is_small, lambda: jnp.zeros((len(noise), len(gamma)), gamma.dtype), exact)
 
 
 def check_range(scaled: Scaled, variances: Array) -> Scaled:

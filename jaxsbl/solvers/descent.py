@@ -39,8 +39,6 @@ _MAX_PIVOTS = 8
 
 # Further than this from a stationary point, the Hessian is seldom positive definite.
 _NEAR = 0.3
-# The Hessian changes little over a step that moves no atom's γ s by more than this.
-_SHORT = 0.03
 
 
 class _Point(NamedTuple):
@@ -62,7 +60,7 @@ class _Search(NamedTuple):
     steps: Array
     failures: Array
     may_be_saddle: Array
-    """False after a short step with a positive definite Hessian, which ends near a minimum."""
+    """Whether the last step began where the Hessian was indefinite."""
     momentum: Array
     """The last step, if it was leaving a saddle. On their own, those steps grow only slowly."""
 
@@ -95,7 +93,7 @@ def descend(
         step, solved, indefinite = _newton_step(search.point, problem.size, search.damping)
         step = jnp.maximum(step + indefinite * search.momentum, -search.point.gamma)
         trial, change = _move(problem, search.point, step)
-        lower, is_long = change < 0, jnp.any(jnp.abs(step) * trial.s > _SHORT * problem.size)
+        lower = change < 0
         # A model whose minimum was not found can give endless tiny gains. Damping makes it easier.
         useful = lower & (solved | (trial.optimality < 0.9 * search.point.optimality))
         return _Search(
@@ -107,7 +105,7 @@ def descend(
             ),
             steps=search.steps + lower,
             failures=jnp.where(lower, 0, search.failures + 1),
-            may_be_saddle=jnp.where(lower, indefinite | is_long, search.may_be_saddle),
+            may_be_saddle=jnp.where(lower, indefinite, search.may_be_saddle),
             momentum=jnp.where(lower & indefinite & (trial.optimality <= final_tol), step, 0),
         )
 
