@@ -7,8 +7,12 @@ from jaxsbl.estimation.inference import Posterior, cost, model_covariance, poste
 from jaxsbl.estimation.result import Fit
 from jaxsbl.interruption import Interrupted
 from jaxsbl.learning import Learned, learn
+from jaxsbl.model.evidence import Evidence
 from jaxsbl.model.inputs import Covariance
-from jaxsbl.model.priors import Blocks
+from jaxsbl.model.noises import Noise, ScaledNoise, SensorNoise
+from jaxsbl.model.parts import pytree
+from jaxsbl.model.priors import Blocks, Prior
+from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import ConvergenceWarning, Status
 from jaxsbl.solvers.base import Solver, State
 from jaxsbl.solvers.fixed_point import EM, Convex, MacKay
@@ -27,12 +31,19 @@ __all__ = [
     "ConvergenceWarning",
     "Convex",
     "Covariance",
+    "Evidence",
     "Fit",
     "Interrupted",
     "Learned",
     "MacKay",
     "Newton",
+    "Noise",
+    "Parameters",
     "Posterior",
+    "Prior",
+    "Problem",
+    "ScaledNoise",
+    "SensorNoise",
     "Smoothed",
     "Solver",
     "State",
@@ -48,6 +59,7 @@ __all__ = [
     "music",
     "mvab",
     "posterior",
+    "pytree",
     "rvm_gamma",
     "rvm_nu",
 ]

@@ -23,7 +23,8 @@ from jaxsbl.estimation.result import Fit
 from jaxsbl.interruption import keeping
 from jaxsbl.model.arrays import as_array, as_given
 from jaxsbl.model.inputs import Covariance, Data
-from jaxsbl.model.masks import keep, remove_unmeasured
+from jaxsbl.model.masks import find_measured, keep
+from jaxsbl.model.noises import Noise, ScaledNoise
 from jaxsbl.model.precision import is_single, picks_precision, retry_in_double
 from jaxsbl.model.status import PRECISION_FAULTS, ConvergenceWarning, is_invalid, raise_if_direct
 from jaxsbl.programs import compile_current, require_direct_call, without_jit
@@ -169,15 +170,22 @@ def _measured_part(
     is_covariance, noise = isinstance(data, Covariance), options.get("noise")
     sets = as_given("data", data.matrix if isinstance(data, Covariance) else data)
     sets = sets if batched else sets[None]
-    noise = None if noise is None else as_given("noise", noise)[None]
+    if noise is not None and not isinstance(noise, Noise):
+        noise = as_given("noise", noise)
     if np.ma.is_masked(sets):
         # The sets take the part of bins, which must all have one mask.
         rows = jax.eval_shape(lambda: build(params)).ndim - 1
         atom = np.ones((*sets.shape[: rows + 1], 1))
-        _, sets, noise, measured = remove_unmeasured(atom, sets, noise, rows, is_covariance)
-        build = partial(_measured_rows, build, measured.sensors, rows - 1)
+        sensors, snapshots = find_measured(atom, sets, None, is_covariance)
+        sets = keep(
+            keep(sets, sensors, *range(rows, rows + 1 + is_covariance)), snapshots, rows + 1
+        )
+        if isinstance(noise, ScaledNoise):
+            raise ValueError("learn cannot match a ScaledNoise to masked data: remove the sensors")
+        noise = keep(noise, sensors, *range(rows - 1, np.ndim(noise)))
+        build = partial(_measured_rows, build, sensors, rows - 1)
     sets = as_array("data", sets)
-    options = options | {"noise": None if noise is None else as_array("noise", noise[0])}
+    options = options | {"noise": as_array("noise", noise) if hasattr(noise, "ndim") else noise}
     return build, replace(data, matrix=sets) if isinstance(data, Covariance) else sets, options
 
 

@@ -31,9 +31,10 @@ from jaxsbl.linalg import (
 from jaxsbl.model.arrays import as_given, as_real
 from jaxsbl.model.inputs import Data, Inputs, check_inputs
 from jaxsbl.model.masks import keep, unmasked_along
+from jaxsbl.model.noises import Noise
+from jaxsbl.model.padding import with_padded_snapshots
 from jaxsbl.model.precision import picks_precision
-from jaxsbl.model.problem import Parameters
-from jaxsbl.model.scaling import ZERO_NOISE, scale
+from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
 from jaxsbl.model.status import Status, first_fault, is_invalid, raise_if_direct, report_if_direct
 
 # Places beyond the most sources that may be reported, for the search to move through.
@@ -142,9 +143,9 @@ def locate(
     """
     positions, wavelength = _check_geometry(positions, "wavelength", wavelength)
     inputs = _check_data(data, noise, positions, wavelength)
-    positions = keep(positions, inputs.measured.sensors, 0)
-    _check_spread(positions)
-    region = search_region(positions, wavelength, azimuth, elevation, grid)
+    measured = keep(positions, inputs.measured, 0)
+    _check_spread(measured)
+    region = search_region(measured, wavelength, azimuth, elevation, grid)
     return _run(inputs, positions, wavelength, region, sources, max_sources)
 
 
@@ -237,6 +238,8 @@ def _check_spread(positions: Any) -> None:
 
 def _check_data(data: Data, noise: ArrayLike | None, positions: Any, wavelength: Any) -> Inputs:
     """The inputs, with one atom in place of the grid's dictionary, which `_locate` builds."""
+    if isinstance(noise, Noise):
+        raise ValueError(f"noise must be given or None: only fit learns a {type(noise).__name__}")
     return check_inputs(
         np.ones((*wavelength.shape, len(positions), 1), np.complex64), data, noise, None
     )
@@ -250,7 +253,7 @@ def _run(
     sources: int | None,
     max_sources: int | None,
 ) -> Found:
-    sensors = len(positions)
+    sensors = int(inputs.measured.sum())
     for name, count in ("sources", sources), ("max_sources", max_sources):
         if count is not None and not (
             isinstance(count, Integral) and 0 < count <= region.points - _SPARE
@@ -259,8 +262,8 @@ def _run(
                 f"{name} must be a positive integer below the grid's size, not {count!r}"
             )
     length = sources or max_sources or min(math.comb(sensors, 2), max(12, sensors // 2))
-    warn_if_ambiguous(region, positions, wavelength)
-    counted = sources is not None
+    warn_if_ambiguous(region, keep(positions, inputs.measured, 0), wavelength)
+    counted, inputs = sources is not None, with_padded_snapshots(inputs)
     with stop_flag() as stop:
         found = _locate(inputs, positions, wavelength, region, int(length), counted, stop)
     report_if_direct(found, found.status, "the search", stacklevel=5)
@@ -284,8 +287,8 @@ def _locate(
     dictionary = plane_waves(positions, directions, wavelength) * in_front
     problem, given, units, fault = scale(replace(inputs, dictionary=dictionary))
     level = jnp.maximum(given.noise, problem.least_noise)
-    problem = replace(problem, learn_noise=inputs.noise is None, stop=stop)
-    scene = Scene(problem, level, positions, jnp.atleast_1d(wavelength), region)
+    problem, wavelengths = replace(problem, stop=stop), jnp.atleast_1d(wavelength)
+    scene = Scene(problem, level, positions, wavelengths, region, not inputs.is_noise_given)
 
     places = min(length + _SPARE * (1 + counted), region.points)
     refined = sequential_on_cpu(partial(search, places=places, most=length if counted else places))(
@@ -295,10 +298,8 @@ def _locate(
     level, least = scene.noise_with(sources), problem.least_noise
     # A learned noise cannot fall below its floor, and near it may hide weaker sources.
     at_floor = inputs.is_coarse & jnp.any(level < 1.1 * ZERO_NOISE * least)
-    unresolved = at_floor if problem.learn_noise else jnp.any(2 * given.noise < least)
-    expressed = units.can_express(
-        Parameters(sources.gamma, level, None), safe_divide(1, sources.gamma)
-    )
+    unresolved = at_floor if scene.learns_noise else jnp.any(2 * given.noise < least)
+    expressed = units.can_express(sources.gamma, safe_divide(1, sources.gamma), level[:, None])
     status = first_fault(
         (~(jnp.isfinite(dictionary.sum()) & jnp.all(wavelength > 0)), Status.BAD_GEOMETRY),
         (fault != 0, fault),
@@ -311,7 +312,7 @@ def _locate(
     order = jnp.argsort(-sources.gamma)[:length]
     present = sources.present[order] & ~is_invalid(status)
     angles = region.report(region.directions(sources.unknowns[order, 1:]))
-    noise = inputs.restore_noise(units.user_noise(level))
+    noise = user_noise(inputs, units, level[:, None])
     *values, noise = trusted_if(
         (*angles, units.user_gamma(sources.gamma[order]), noise), status == 0, status
     )

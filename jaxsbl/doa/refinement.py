@@ -1,12 +1,13 @@
 """Newton's method in the directions and powers of a few sources, and in the noise."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.scipy.linalg import block_diag
 
 from jaxsbl.doa.region import Region
 from jaxsbl.doa.waves import phase_rounding, plane_waves
@@ -19,20 +20,18 @@ from jaxsbl.linalg import (
     gram,
     identity_like,
     inner,
-    loop_until_stopped,
     matmul,
     matvec,
-    safe_divide,
     safe_sqrt,
     select,
-    solve_positive,
 )
 from jaxsbl.model.evidence import cost_of
-from jaxsbl.model.frames import whiten_model
+from jaxsbl.model.factors import SensorFactor, differentiable_factor, noise_term
+from jaxsbl.model.parts import STATIC, pytree
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE
+from jaxsbl.solvers.damping import Attempt, Descent, Quadratic, descend, newton_step
 
-_FIRST_DAMPING, _DAMPING_FACTOR = 1e-2, 5.0
 _LONGEST_STEP = 3.0
 
 
@@ -59,27 +58,30 @@ class Sources(NamedTuple):
         return Sources(unknowns, self.log_noise + log_noise, self.present)
 
 
-class Scene(NamedTuple):
+@pytree
+class Scene:
     """An array and its data."""
 
     problem: Problem
-    """Over the grid. It says whether the noise is learned."""
+    """Over the grid."""
     noise: Array
     """As given, or else the data's mean power."""
     positions: Array
     wavelengths: Array
     region: Region
+    learns_noise: bool = field(metadata=STATIC)
 
     def at(self, sources: Sources) -> tuple[Problem, Parameters]:
         """The problem whose atoms are the sources."""
         directions = self.region.directions(sources.unknowns[:, 1:])
-        dictionary = plane_waves(self.positions, directions, self.wavelengths)
+        waves = plane_waves(self.positions, directions, self.wavelengths)
+        dictionary = replace(self.problem.dictionary, matrix=waves)
         parameters = Parameters(sources.gamma, self.noise_with(sources), None)
         return replace(self.problem, dictionary=dictionary), parameters
 
     def noise_with(self, sources: Sources) -> Array:
         """The noise of each bin, learned or given."""
-        if not self.problem.learn_noise:
+        if not self.learns_noise:
             return self.noise
         return ZERO_NOISE * self.problem.least_noise + jnp.exp(sources.log_noise)
 
@@ -87,27 +89,30 @@ class Scene(NamedTuple):
 class Expansion(NamedTuple):
     """The cost to second order, in the order of `Sources.moved`."""
 
-    frame: Array
+    factor: SensorFactor
     cost: Array
     gradient: Array
     hessian: Array
     fisher: Array
-    """The diagonal of the Fisher information, or 0 for an unknown that is held."""
+    """The Fisher information, without the terms that join the sources to the noise."""
 
 
 def expand(scene: Scene, sources: Sources, near: Array | None = None) -> Expansion:
     """Differentiate the cost, using that each unknown changes the whitened Σ by u vᴴ + v uᴴ."""
     problem, parameters = scene.at(sources)
-    whitener = whiten_model(problem, parameters, near)
-    frame, (places, each) = whitener.matrix, sources.unknowns.shape
-    sample = gram(matmul(frame, problem.data))
+    factor, (places, each) = (
+        differentiable_factor(problem, parameters, near),
+        sources.unknowns.shape,
+    )
+    sample = gram(factor.whiten(problem.data))
     misfit = identity_like(sample) - sample
     first, second = _log_derivatives(scene, sources)
-    transform, roots = problem.transform(frame), problem.dictionary * safe_sqrt(sources.gamma)
+    transform = jnp.asarray(problem.dictionary.mapped(factor.matrix).whitener)
+    roots = problem.dictionary.matrix * safe_sqrt(sources.gamma)
     u = matmul(transform, (roots[..., None] * first).reshape(*roots.shape[:2], -1))
     v = matmul(transform, roots)
-    noise = jnp.exp(sources.log_noise)[:, None, None] * gram(frame) * problem.learn_noise
-    noise *= problem.measured[..., None]
+    learned = parameters._replace(noise=jnp.exp(sources.log_noise) * scene.learns_noise)
+    noise = noise_term(problem, learned, factor.matrix) * problem.measured[..., None]
 
     def spread(a: Array) -> Array:
         """From places to unknowns, along the last axis."""
@@ -137,13 +142,13 @@ def expand(scene: Scene, sources: Sources, near: Array | None = None) -> Expansi
 
     noise_slope = inner(noise, misfit).sum(axis=(1, 2))
     corner = 2 * inner(matmul(noise, x), noise).sum(axis=(1, 2)) + noise_slope
-    information = 2 * (diagonal(uu) * diagonal(vv) + diagonal(uv * uv)).sum(axis=0)
+    information = 2 * (inner(vv, uu) + inner(vu, uv)).sum(axis=0)
     return Expansion(
-        frame,
-        cost_of(problem, parameters, whitener),
+        factor,
+        cost_of(problem, parameters, factor),
         jnp.concatenate([2 * inner(spread(v), pulled_u).sum(axis=(0, 1)), noise_slope]),
         jnp.block([[pairs, border.T], [border, jnp.diag(corner)]]),
-        jnp.concatenate([information, abs2(noise).sum(axis=(1, 2))]),
+        block_diag(information, jnp.diag(abs2(noise).sum(axis=(1, 2)))),
     )
 
 
@@ -163,56 +168,51 @@ def _log_derivatives(scene: Scene, sources: Sources) -> tuple[Array, Array]:
 
 class Refined(NamedTuple):
     sources: Sources
-    cost: Array
+    expansion: Expansion
     converged: Array
 
 
-def refine(scene: Scene, sources: Sources, tol: float | Array, max_steps: float | Array) -> Refined:
+def unrefined(scene: Scene, sources: Sources) -> Refined:
+    """Sources that have yet to be evaluated, and so have an infinite cost and no gradient."""
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(expand, scene, sources))
+    factor = blank.factor._replace(matrix=scene.problem.identity)
+    return Refined(
+        sources, blank._replace(factor=factor, cost=blank.cost + jnp.inf), jnp.array(False)
+    )
+
+
+def refine(scene: Scene, first: Refined, tol: float | Array, max_steps: float | Array) -> Refined:
     """Take damped steps until one promises less than ``tol`` in log-evidence, or than rounding."""
-    dtype = sources.unknowns.dtype
-    rounding = 4 * epsilon(sources.unknowns) * scene.problem.data[..., 0].size
+    unit = epsilon(first.expansion.cost)
+    rounding = 4 * unit * scene.problem.rank.sum()
     tol = jnp.maximum(tol / scene.problem.nats, rounding)
     # Rounded phases add an error that grows with the aperture, and with the signal over the noise.
     phase_error = phase_rounding(scene.positions, scene.wavelengths)
 
-    def attempt(carry: tuple) -> tuple:
-        sources, here, step, damping, steps, _ = carry
-        trial = sources.moved(step)
-        there = expand(scene, trial, here.frame)
-        lower = there.cost < here.cost + rounding + 4 * epsilon(step) * jnp.abs(here.cost)
-        sources, here = select(lower, (trial, there), (sources, here))
-        damping = jnp.where(lower, damping / _DAMPING_FACTOR, damping * _DAMPING_FACTOR**2)
-        step, damping = _damped_step(here, damping, tol)
-        promise = -jnp.sum(step * here.gradient) * (1 + damping)
+    def attempt(state: Descent) -> Attempt:
+        sources, here, _ = state.point
+        information = diagonal(here.fisher)
+        # The floor holds back an unknown on which the cost hardly depends, as at endfire.
+        norms = (information > 0) * jnp.sqrt(information + jnp.abs(here.gradient) + tol)
+        lower = jnp.full_like(norms, -_LONGEST_STEP)
+        model = Quadratic(here.gradient, here.hessian, here.fisher, norms, lower)
+        step = jnp.minimum(newton_step(model, state.damping).change, _LONGEST_STEP)
+        there = expand(scene, trial := sources.moved(step), here.factor.matrix)
+        is_lower = there.cost < here.cost + rounding + 4 * unit * jnp.abs(here.cost)
+
+        promise = -jnp.sum(step * here.gradient) * (1 + state.damping)
         snr = jnp.sum(scene.problem.power / scene.noise_with(sources))
-        hidden = ~lower & (promise < 8 * phase_error * jnp.sqrt(snr))
-        return sources, here, step, damping, steps + 1, (promise < tol) | hidden
+        is_hidden = ~is_lower & (promise < 8 * phase_error * jnp.sqrt(snr))
+        converged = (state.steps > 0) & ((promise < tol) | is_hidden)
+        point = select(
+            is_lower, Refined(trial, there, converged), Refined(sources, here, converged)
+        )
+        return Attempt(point, is_lower | converged, is_lower)
 
-    shapes = jax.eval_shape(expand, scene, sources)
-    nowhere = jax.tree.map(jnp.zeros_like, shapes)._replace(
-        frame=scene.problem.identity, cost=jnp.array(jnp.inf, dtype)
-    )
-    first = sources, nowhere, nowhere.gradient, jnp.array(_FIRST_DAMPING, dtype), 0, False
-    last = loop_until_stopped(
-        scene.problem.stop, lambda carry: ~carry[5] & (carry[4] < max_steps), attempt, first
-    )
-    return Refined(last[0], last[1].cost, jnp.asarray(last[5]))
+    def unfinished(state: Descent) -> Array:
+        return ~state.point.converged & (state.steps < max_steps)
 
-
-def _damped_step(here: Expansion, damping: Array, tol: Array) -> tuple[Array, Array]:
-    """A step downhill, and the damping that it took to make the Hessian positive definite."""
-    # The floor holds back an unknown on which the cost hardly depends, as at endfire.
-    scale = safe_divide(here.fisher > 0, jnp.sqrt(here.fisher + jnp.abs(here.gradient) + tol))
-    hessian = here.hessian * scale * scale[:, None]
-
-    def solve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        damping = carry[1] * _DAMPING_FACTOR
-        matrix = hessian + damping * identity_like(hessian)
-        return -scale * solve_positive(matrix, (scale * here.gradient)[:, None])[:, 0], damping
-
-    first = jnp.full_like(scale, jnp.nan), jnp.maximum(damping, 1e-5) / _DAMPING_FACTOR
-    step, damping = lax.while_loop(lambda c: jnp.isnan(c[0]).any() & (c[1] < 1e9), solve, first)
-    return step.clip(-_LONGEST_STEP, _LONGEST_STEP), damping
+    return descend(scene.problem, first, attempt, unfinished).point
 
 
 @jax.custom_jvp
@@ -225,6 +225,6 @@ def follow_minimum(scene: Scene, sources: Sources) -> Sources:
 def _minimum_jvp(primals: tuple, tangents: tuple) -> tuple[Sources, Sources]:
     sources = follow_minimum(*primals)
     here, change = jax.jvp(lambda scene: expand(scene, sources), primals[:1], tangents[:1])
-    step = -solve_free(here.hessian, change.gradient, here.fisher > 0)
+    step = -solve_free(here.hessian, change.gradient, diagonal(here.fisher) > 0)
     origin = jax.tree.map(jnp.zeros_like, sources)
     return sources, origin.moved(step)._replace(present=tangents[1].present)

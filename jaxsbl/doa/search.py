@@ -1,20 +1,17 @@
 """Choosing the sources: start from the peaks of a fit on the grid, then drop and add them."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.doa.refinement import Refined, Scene, Sources, refine
-from jaxsbl.estimation.pruning import gains_and_coupling, weakest
-from jaxsbl.linalg import abs2, loop_until_stopped, principal_axes, safe_divide, select
+from jaxsbl.doa.refinement import Refined, Scene, Sources, refine, unrefined
+from jaxsbl.estimation.pruning import gains_of
+from jaxsbl.linalg import abs2, largest, loop_until_stopped, principal_axes, safe_divide, select
 from jaxsbl.model.evidence import scan
-from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.problem import Parameters
-from jaxsbl.solvers.driver import minimize
+from jaxsbl.solvers.driver import Task, begin, minimize
 from jaxsbl.solvers.newton import Newton
-from jaxsbl.solvers.selection import largest
 
 # About the chance that noise alone yields a source.
 _FALSE_ALARMS = 0.02
@@ -48,9 +45,9 @@ def search(scene: Scene, places: int, most: int) -> Refined:
     allowed = jnp.maximum(allowed, 1)
 
     def advance(state: _Search) -> _Search:
-        model = refine(scene, state.candidate, *select(state.last, _FINE, _ROUGH))
+        model = refine(scene, unrefined(scene, state.candidate), *select(state.last, _FINE, _ROUGH))
         count = model.sources.number
-        score = -problem.nats * model.cost - price * count / (1 - _crowding(scene, count))
+        score = -problem.nats * model.expansion.cost - price * count / (1 - _crowding(scene, count))
         improved = state.last | ((score > state.score + 0.1) & (count <= most))
         best, best_score = select(improved, (model, score), (state.best, state.score))
         grown = state.grown & ~improved
@@ -60,7 +57,7 @@ def search(scene: Scene, places: int, most: int) -> Refined:
         adding = ~dropping & ~grown & (best.sources.number < allowed)
         last = ~(dropping | adding) | (state.rounds > 12 * places)
         candidate = lax.cond(
-            dropping, lambda: _drop(scene, model.sources, price), lambda: _add(scene, best.sources)
+            dropping, lambda: _drop(scene, model, price), lambda: _add(scene, best)
         )
         candidate = select(last, best.sources, candidate)
         return _Search(
@@ -77,7 +74,7 @@ def search(scene: Scene, places: int, most: int) -> Refined:
     start, no = _grid_peaks(scene, places), jnp.array(False)
     start = start._replace(present=start.present & (jnp.arange(places) < allowed))
     worst = jnp.array(-jnp.inf, start.unknowns.dtype)
-    first = _Search(start, Refined(start, -worst, no), worst, no, ~no, no, no, jnp.int32(0))
+    first = _Search(start, unrefined(scene, start), worst, no, ~no, no, no, jnp.int32(0))
     return loop_until_stopped(problem.stop, lambda state: ~state.done, advance, first).best
 
 
@@ -93,22 +90,24 @@ def _price(scene: Scene) -> Array:
 def _crowding(scene: Scene, count: Array) -> Array:
     """The share of the data left to the noise that the sources' angles could fit away."""
     problem = scene.problem
-    if not problem.learn_noise or problem.snapshots >= problem.sensors:
+    if not scene.learns_noise:
         return jnp.zeros(count.shape, scene.noise.dtype)
     left = 2 * problem.snapshots * jnp.maximum(problem.rank - count[..., None], 1e-3).sum(axis=-1)
-    return jnp.minimum(count * scene.region.angles / left, 0.9)
+    has_few_snapshots = problem.snapshots < problem.rank.max()
+    return has_few_snapshots * jnp.minimum(count * scene.region.angles / left, 0.9)
 
 
 def _grid_peaks(scene: Scene, places: int) -> Sources:
     """The strongest peaks of a rough fit, each with the power of its neighbours."""
-    problem, noise = replace(scene.problem, learn_noise=False), scene.noise
-    if scene.problem.learn_noise:
-        noise = principal_axes(problem.data)[0][:, -1] / 2
-    noise = jnp.maximum(noise, _GRID_NOISE * problem.power / problem.sensors)
-    noise = jnp.where(noise > 0, noise, scene.noise)
+    problem, noise = scene.problem, scene.noise
+    if scene.learns_noise:
+        is_measured = jnp.arange(problem.sensors) < problem.rank[:, None]
+        noise = jnp.where(is_measured, principal_axes(problem.data)[0], jnp.inf).min(axis=-1) / 2
+    noise = jnp.maximum(noise, _GRID_NOISE * safe_divide(problem.power, problem.rank))
+    noise = jnp.where(problem.power > 0, noise, scene.noise)
     start = Parameters(jnp.zeros(problem.blocks, noise.dtype), noise, None)
-    start = start._replace(gamma=_GRID_SOLVER.start(problem, start, False))
-    gamma = minimize(_GRID_SOLVER, problem, start).parameters.gamma
+    fitted = minimize(_GRID_SOLVER, problem, Task(_GRID_SOLVER.start), begin(problem, start))
+    gamma = fitted.solution.parameters.gamma
 
     leaders = largest(gamma, min(3 * places, problem.blocks))
     coordinates = scene.region.grid()[leaders]
@@ -124,23 +123,24 @@ def _grid_peaks(scene: Scene, places: int) -> Sources:
     return Sources(unknowns, jnp.log(noise), power[peaks] > 0)
 
 
-def _drop(scene: Scene, sources: Sources, price: Array) -> Sources:
+def _drop(scene: Scene, model: Refined, price: Array) -> Sources:
     """Without the weakest source, and without others that are both negligible and on their own."""
+    sources = model.sources
     problem, parameters = scene.at(sources)
-    frame = whiten_model(problem, parameters).matrix
-    gains, coupled = gains_and_coupling(problem.whitened(frame), parameters)
-    order = jnp.where(sources.present, jnp.minimum(gains, 1e30), jnp.inf)
-    dropped = weakest(gains, coupled, gains < price / 2).at[order.argmin()].set(True)
+    gains = gains_of(model.expansion.factor.whitened(problem), parameters)
+    order = jnp.where(sources.present, jnp.minimum(gains.gains, 1e30), jnp.inf)
+    dropped = gains.droppable(price / 2) | (jnp.arange(len(order)) == order.argmin())
     # What they explained goes to the noise, which could be slow to grow back from near zero.
-    scales = abs2(jnp.atleast_3d(scene.problem.whitener)).sum(axis=-1)
-    lost = jnp.sum(dropped * sources.gamma) * scales.mean(axis=-1)
+    scales = abs2(jnp.atleast_3d(jnp.asarray(problem.dictionary.whitener))).sum(axis=-1)
+    lost = jnp.sum(dropped * sources.gamma) * safe_divide(scales.sum(axis=-1), problem.rank)
     log_noise = jnp.logaddexp(sources.log_noise, jnp.log(lost / 4))
     return Sources(sources.unknowns, log_noise, sources.present & ~dropped)
 
 
-def _add(scene: Scene, sources: Sources) -> Sources:
+def _add(scene: Scene, model: Refined) -> Sources:
     """With one more source, at the grid point that gains most."""
-    s, q = scan(scene.problem.whitened(whiten_model(*scene.at(sources)).matrix), None)
+    sources = model.sources
+    s, q = scan(model.expansion.factor.whitened(scene.problem), scene.at(sources)[1])
     ratio = safe_divide(q, s)
     point, place = ratio.argmax(), sources.present.argmin()
     log_power = jnp.log(jnp.maximum(ratio[point] - 1, 1e-3) / jnp.where(s > 0, s, 1)[point])

@@ -16,9 +16,11 @@ from jaxsbl.estimation.result import Fit, check_fitted
 from jaxsbl.estimation.subspace import atom_norms, split_subspaces, tail_noise
 from jaxsbl.linalg import abs2, adjoint, entry_point, epsilon, is_concrete, matmul, safe_divide
 from jaxsbl.model.arrays import as_array
-from jaxsbl.model.frames import whiten_model
+from jaxsbl.model.factors import differentiable_factor
 from jaxsbl.model.inputs import Covariance, Data, Inputs, check_data, check_inputs
-from jaxsbl.model.masks import filled, restore
+from jaxsbl.model.masks import filled
+from jaxsbl.model.noises import Noise
+from jaxsbl.model.padding import padded, trimmed
 from jaxsbl.model.precision import keep_double, picks_precision
 from jaxsbl.model.priors import Blocks
 from jaxsbl.model.rounding import check_range, with_usable_noise
@@ -102,11 +104,11 @@ def mvab(
         Whitens the data and scales ``normalized``. By default it is white, at the mean of the
         eigenvalues of S that are alike. This and the other arguments take the forms of `fit`'s.
     """
-    inputs = check_inputs(dictionary, data, noise, prior)
+    inputs = _check_inputs(dictionary, data, noise, prior)
     fraction = as_array("loading", loading)
     if fraction.shape or jnp.iscomplexobj(fraction):
         raise ValueError(f"loading must be one real number, not of shape {fraction.shape}")
-    return _mvab(inputs, fraction.astype(inputs.real_dtype))
+    return _trimmed(_mvab(padded(inputs)[0], fraction.astype(inputs.real_dtype)), inputs)
 
 
 @picks_precision
@@ -118,19 +120,22 @@ def bartlett(
     prior: Blocks | None = None,
 ) -> Beamformer:
     """The conventional beamformer, w = φ/‖φ‖² after whitening. The arguments are `mvab`'s."""
-    return _bartlett(check_inputs(dictionary, data, noise, prior))
+    inputs = _check_inputs(dictionary, data, noise, prior)
+    return _trimmed(_bartlett(padded(inputs)[0]), inputs)
 
 
 @picks_precision
 def rvm_nu(dictionary: ArrayLike, data: Data, fit: Fit) -> Beamformer:
     """RVM-ν: `mvab` with the fitted Σ in place of S. Its peaks estimate the sources' powers."""
-    return _rvm(*check_fitted(dictionary, data, fit), unit_gain)
+    inputs, gamma = check_fitted(dictionary, data, fit)
+    return _trimmed(_rvm(*padded(inputs, gamma), unit_gain), inputs)
 
 
 @picks_precision
 def rvm_gamma(dictionary: ArrayLike, data: Data, fit: Fit) -> Beamformer:
     """RVM-γ: the filters of the posterior mean, w = γ Σ⁻¹ φ. Sharper than `rvm_nu`, and shrunk."""
-    return _rvm(*check_fitted(dictionary, data, fit), wiener)
+    inputs, gamma = check_fitted(dictionary, data, fit)
+    return _trimmed(_rvm(*padded(inputs, gamma), wiener), inputs)
 
 
 @picks_precision
@@ -151,10 +156,25 @@ def music(dictionary: ArrayLike, data: Data, sources: int | None = None) -> Arra
         Of shape (atoms,), with a leading bins axis if the dictionary has one.
     """
     inputs = check_inputs(dictionary, data, None, None)
-    sensors = inputs.dictionary.shape[-2]
+    sensors = inputs.measured.sum()
     if sources is not None and not (isinstance(sources, Integral) and 0 < sources < sensors):
         raise ValueError(f"sources must be an integer from 1 to {sensors - 1}, not {sources!r}")
-    return _music(inputs, None if sources is None else np.int32(sources))
+    spectrum = _music(padded(inputs)[0], None if sources is None else np.int32(sources))
+    return trimmed(spectrum, (*inputs.bin_shape, inputs.blocks))
+
+
+def _check_inputs(
+    dictionary: ArrayLike, data: Data, noise: ArrayLike | None, prior: Blocks | None
+) -> Inputs:
+    if isinstance(noise, Noise):
+        raise ValueError(f"only fit learns a {type(noise).__name__}: pass noise=fit.noise")
+    return check_inputs(dictionary, data, noise, prior)
+
+
+def _trimmed(result: Beamformer, inputs: Inputs) -> Beamformer:
+    weights, *per_block = vars(result).values()
+    per_block = [trimmed(x, (*inputs.bin_shape, inputs.blocks)) for x in per_block]
+    return Beamformer(trimmed(weights, inputs.dictionary.shape), *per_block)
 
 
 @entry_point
@@ -170,27 +190,27 @@ def _mvab(inputs: Inputs, loading: Array) -> tuple[Beamformer, Array]:
     scaled = _with_noise(inputs).refuse_if(~valid, Status.BAD_LOADING)
     problem = scaled.problem
     load = jnp.where(valid, loading, 1) * safe_divide(problem.power, problem.rank)
-    frame, singular = whiten_loaded(problem, load, inputs.eigenvalue_rounding)
-    smallest = 1 / abs2(frame).sum(axis=-1).max(axis=-1)
+    whitener, singular = whiten_loaded(problem, load, inputs.eigenvalue_rounding)
+    smallest = 1 / abs2(whitener).sum(axis=-1).max(axis=-1)
     scaled = _check_eigenvalue(inputs, scaled, smallest)
     # With enough snapshots, it may be rounding alone that has made S singular.
-    is_in_doubt = inputs.is_rounded and inputs.snapshots >= problem.sensors
-    fault = Status.NEEDS_64_BITS if is_in_doubt else Status.NEEDS_LOADING
-    return _beamformer(inputs, scaled.refuse_if(singular.any(), fault), frame, unit_gain)
+    is_in_doubt = inputs.is_rounded & jnp.all(problem.snapshots >= problem.rank)
+    fault = jnp.where(is_in_doubt, Status.NEEDS_64_BITS, Status.NEEDS_LOADING)
+    return _beamformer(inputs, scaled.refuse_if(singular.any(), fault), whitener, unit_gain)
 
 
 @checked
 def _bartlett(inputs: Inputs) -> tuple[Beamformer, Array]:
     scaled = _with_noise(inputs)
-    frame = scaled.problem.identity / jnp.sqrt(scaled.parameters.noise)[:, None, None]
-    return _beamformer(inputs, scaled, frame, unit_gain)
+    whitener = scaled.problem.identity / jnp.sqrt(scaled.parameters.noise)[:, None, None]
+    return _beamformer(inputs, scaled, whitener, unit_gain)
 
 
 @partial(checked, static="design")
 def _rvm(inputs: Inputs, gamma: Array, design: Design) -> tuple[Beamformer, Array]:
     scaled = with_usable_noise(scale(inputs, gamma))
-    frame = whiten_model(scaled.problem, scaled.parameters).matrix
-    return _beamformer(inputs, scaled, frame, design)
+    whitener = differentiable_factor(scaled.problem, scaled.parameters).matrix
+    return _beamformer(inputs, scaled, whitener, design)
 
 
 @checked
@@ -200,10 +220,12 @@ def _music(inputs: Inputs, sources: Array | None) -> tuple[Array, Array]:
     if sources is None:
         split = split_subspaces(problem, rounding)
         # With no two eigenvalues alike, every one that is not zero is signal.
-        distinct = (split.sources == split.rank - 1) | (2 * split.rank <= problem.sensors)
-        sources = jnp.clip(jnp.where(distinct, split.rank, split.sources), 1, problem.sensors - 1)
+        distinct = (split.sources == split.rank - 1) | (2 * split.rank <= problem.rank)
+        sources = jnp.clip(
+            jnp.where(distinct, split.rank, split.sources), 1, inputs.measured.sum() - 1
+        )
     split = split_subspaces(problem, rounding, sources)
-    norms, outside = atom_norms(problem, split)
+    norms, outside = atom_norms(problem.dictionary, split.projector)
     distances = jnp.maximum(outside, epsilon(norms) ** 2 * norms)
     status = _check_eigenvalue(inputs, scaled, split.weakest).status
     return inputs.drop_bins(safe_divide(norms, distances)), status
@@ -229,13 +251,13 @@ def _check_eigenvalue(inputs: Inputs, scaled: Scaled, smallest: Array) -> Scaled
 
 
 def _beamformer(
-    inputs: Inputs, scaled: Scaled, frame: Array, design: Design
+    inputs: Inputs, scaled: Scaled, whitener: Array, design: Design
 ) -> tuple[Beamformer, Array]:
     """The filters of a design, in the user's units, and the status."""
     problem, parameters, units, _ = scaled
-    weights, power, gain, noise_gain = measure_filters(design, problem, parameters, frame)
+    weights, power, gain, noise_gain = measure_filters(design, problem, parameters, whitener)
     result = Beamformer(
-        weights=restore(weights, inputs.measured.sensors, 1),
+        weights=weights,
         power=units.user_gamma(power),
         gain=units.user_gamma(gain),
         normalized=safe_divide(power, parameters.noise[:, None] * noise_gain),

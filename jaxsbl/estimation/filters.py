@@ -1,6 +1,7 @@
 """Designing a spatial filter for each atom, and measuring what it passes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -18,18 +19,18 @@ from jaxsbl.linalg import (
     pseudo_inverse,
     safe_divide,
 )
-from jaxsbl.model.priors import correlation, mix_blocks
+from jaxsbl.model.dictionary import Dictionary
+from jaxsbl.model.priors import mix_blocks
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.model.tiling import needs_tiles, over_tiles
+from jaxsbl.model.whitening import whiten
 
 Design = Callable[[Problem, Parameters, Array], tuple[Array, Array]]
-"""From the unfolded atoms in some frame, to filters in that frame and each block's gain factor."""
+"""From atoms that are whitened by a covariance, to filters for data whitened so, and gains."""
 
 
 def wiener(problem: Problem, parameters: Parameters, columns: Array) -> tuple[Array, Array]:
-    """The filters of the posterior mean, Φ C Γ, in the frame of Σ."""
-    if parameters.rho is not None:
-        columns = mix_blocks(columns, correlation(problem.size, parameters.rho))
+    """The filters of the posterior mean, Φ C Γ, given atoms that are whitened by Σ."""
+    columns = mix_blocks(columns, problem.prior.correlation(parameters.prior))
     gain = jnp.broadcast_to(parameters.gamma, (len(columns), problem.blocks))
     return columns * problem.per_atom(parameters.gamma), gain
 
@@ -49,39 +50,48 @@ def _measure(
     design: Design,
     problem: Problem,
     parameters: Parameters,
-    frame: Array,
+    whitener: Array,
     powers: Array | None = None,
 ) -> tuple[Array, ...]:
     """``powers`` is the diagonal of the whitened S, if that is all of it."""
 
     def per_block(sums: Array) -> Array:
-        return sums.reshape(len(frame), problem.blocks, problem.size).sum(axis=-1)
+        return sums.reshape(len(whitener), problem.blocks, problem.size).sum(axis=-1)
 
-    filters, gain = design(problem, parameters, problem.columns(frame, None))
+    filters, gain = design(problem, parameters, problem.dictionary.mapped(whitener).columns())
     if powers is None:
-        power = column_sums(abs2(matmul(adjoint(matmul(frame, problem.data)), filters)))
+        power = column_sums(abs2(matmul(adjoint(matmul(whitener, problem.data)), filters)))
     else:
         power = matmul(powers[:, None], abs2(filters))
-    against_white = matmul(adjoint(frame), filters)
-    weights = adjoint(problem.transform(adjoint(against_white)))
+    against_white = matmul(adjoint(whitener), filters)
+    noise_whitener = jnp.asarray(problem.dictionary.whitener)
+    weights = whiten(
+        adjoint(noise_whitener) if noise_whitener.ndim == 3 else noise_whitener, against_white
+    )
     return weights, per_block(power), gain, per_block(column_sums(abs2(against_white)))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def measure_filters(
-    design: Design, problem: Problem, parameters: Parameters, frame: Array
+    design: Design, problem: Problem, parameters: Parameters, whitener: Array
 ) -> tuple[Array, ...]:
     """The weights, and each block's power from the data, gain factor and power from unit noise."""
-    if not needs_tiles(problem):
-        return _measure(design, problem, parameters, frame)
-    powers, axes = principal_axes(matmul(frame, problem.data))
-    frame = matmul(adjoint(axes), frame)
+    if not problem.dictionary.needs_tiles:
+        return _measure(design, problem, parameters, whitener)
+    powers, axes = principal_axes(matmul(whitener, problem.data))
+    whitener = matmul(adjoint(axes), whitener)
 
-    def measure_tile(tile: Problem, first: Array) -> tuple[Array, ...]:
+    def measure_tile(tile: Dictionary, first: Array) -> tuple[Array, ...]:
         gamma = lax.dynamic_slice_in_dim(parameters.gamma, first, tile.blocks)
-        return _measure(design, tile, parameters._replace(gamma=gamma), frame, powers)
+        return _measure(
+            design,
+            replace(problem, dictionary=tile),
+            parameters._replace(gamma=gamma),
+            whitener,
+            powers,
+        )
 
-    return over_tiles(measure_tile, problem)
+    return problem.dictionary.over_tiles(measure_tile)
 
 
 measure_filters.defjvp(lambda design, *pairs: jax.jvp(partial(_measure, design), *pairs))

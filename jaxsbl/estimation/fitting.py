@@ -4,23 +4,27 @@ from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.estimation import pruning
 from jaxsbl.estimation.implicit import differentiable, has_derivative, trusted_if
+from jaxsbl.estimation.noise import Proposal, propose
+from jaxsbl.estimation.phases import Solved, solve
 from jaxsbl.estimation.result import Fit
-from jaxsbl.estimation.routes import solve
-from jaxsbl.linalg import abs2, entry_point, stop_flag
+from jaxsbl.linalg import abs2, entry_point, is_direct, is_traced, sequential_on_cpu, stop_flag
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
-from jaxsbl.model.intercept import centred, find_constants
+from jaxsbl.model.intercept import centred, with_constants
+from jaxsbl.model.noises import Noise, ScaledNoise, WhiteNoise
+from jaxsbl.model.padding import padded, trimmed
 from jaxsbl.model.precision import picks_precision
-from jaxsbl.model.priors import Blocks
-from jaxsbl.model.problem import Problem
-from jaxsbl.model.scaling import ZERO_NOISE, scale
+from jaxsbl.model.priors import Prior
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
 from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
 from jaxsbl.solvers.base import Solver
+from jaxsbl.solvers.driver import OUTGROWN
 from jaxsbl.solvers.newton import Newton
+from jaxsbl.solvers.selection import capacities
 
 # Targets are mostly an offset if less than this share of their power is left once centred.
 _MOSTLY_OFFSET = 1e-2
@@ -31,8 +35,8 @@ def fit(
     dictionary: ArrayLike,
     data: Data,
     *,
-    noise: ArrayLike | None = None,
-    prior: Blocks | None = None,
+    noise: ArrayLike | Noise | None = None,
+    prior: Prior | None = None,
     solver: Solver | None = None,
     init: ArrayLike | None = None,
     prune: bool = False,
@@ -49,9 +53,10 @@ def fit(
     noise
         A variance (0 is the smallest that the precision resolves), one for each sensor, or a
         covariance, whose null space counts as not measured; with bins, a scalar or any of these
-        with a leading bins axis. ``None`` estimates one variance for each bin.
+        with a leading bins axis. ``None`` estimates one variance for each bin, and a `Noise` such
+        as `ScaledNoise` or `SensorNoise` estimates the levels of that model.
     prior
-        `Blocks` of atoms that share a variance. By default each atom has its own.
+        `Blocks` of atoms that share a variance, or another `Prior`. By default each atom has its own.
     solver
         By default `Newton`.
     init
@@ -87,62 +92,125 @@ def fit_inputs(
     inputs: Inputs, solver: Solver, init: Array | None, prune: bool, stacklevel: int
 ) -> Fit:
     """`fit`, on arguments that have been checked."""
+    whole, init = padded(inputs, init)
+    spaces = _spaces(whole, solver)
     with stop_flag() as stop:
-        result = _fit(inputs, solver, init, prune, stop)
+        # A direct call compiles a larger space only if the support turns out to need it.
+        for tried in [(space,) for space in spaces] if is_direct() else [spaces]:
+            result = _fit(whole, solver, init, stop, prune, tried)
+            if not is_direct() or int(result.status) != OUTGROWN:
+                break
+    snapshots = inputs.counts[1]
+    result = replace(
+        result,
+        gamma=trimmed(result.gamma, (inputs.blocks,)),
+        noise=trimmed(result.noise, inputs.noise_shape(result.noise.ndim)),
+        snapshots=snapshots if is_traced(snapshots) else _as_number(float(snapshots)),
+    )
     report_if_direct(result, result.status, "fit", stacklevel)
     return result
 
 
-@partial(entry_point, static="prune")
+def _as_number(count: float) -> float:
+    return int(count) if count.is_integer() else count
+
+
+def _spaces(inputs: Inputs, solver: Solver) -> tuple[int | None, ...]:
+    """The values of `Problem.capacity` to try in turn, of which the last holds any support."""
+    is_white = type(inputs.noise_model) in (WhiteNoise, ScaledNoise)
+    # The steps in a prior's unknowns, and the other solvers, work in sensor space.
+    if type(solver) is not Newton or not is_white or inputs.prior.unknowns() is not None:
+        return (None,)
+    return (*capacities(inputs.dictionary.shape, inputs.prior.size, inputs.width), None)
+
+
+@partial(entry_point, static=("prune", "spaces"))
 def _fit(
-    inputs: Inputs, solver: Solver, init: Array | None, prune: bool, stop: Array | None
+    inputs: Inputs,
+    solver: Solver,
+    init: Array | None,
+    stop: Array | None,
+    prune: bool,
+    spaces: tuple[int | None, ...],
 ) -> Fit:
     scaled = scale(inputs, init)
-    constants, barely_varies = find_constants(scaled.problem.dictionary)
-    problem, start, units, fault = solver.admit(scaled.shortened())
-    problem = replace(problem, constants=constants, stop=stop)
-    least = problem.least_noise
-    too_small = jnp.any(2 * start.noise < least)
-    start = start._replace(noise=jnp.maximum(start.noise, too_small * least))
-    given, solution = solve(inputs, solver, problem, start, init is not None)
-    unresolved = (
-        too_small | (inputs.is_single & barely_varies) | _hides_signal(inputs, problem, given.noise)
-    )
-    if prune:
-        solution = pruning.prune(problem, solution, solver.tol)
+    problem, barely_varies = with_constants(replace(scaled.problem, stop=stop), inputs.measured)
+    problem, given, units, fault = solver.admit(scaled._replace(problem=problem.shortened()))
+    too_small = inputs.is_noise_given and jnp.any(2 * given.noise < problem.least_noise)
+    proposal = None
+    if inputs.is_noise_given:
+        given = given._replace(noise=jnp.maximum(given.noise, too_small * problem.least_noise))
+    else:
+        proposal = propose(problem, inputs.eigenvalue_rounding)
+    run = sequential_on_cpu(partial(_solve_in_turn, spaces, init is not None, prune))
+    solution, estimate, kept_proposal = run(solver, problem, given, proposal)
+
+    if proposal is not None and estimate is not None:
+        learned = differentiable(problem, given, estimate, spaces, learns_noise=True)[0].noise
+        given = given._replace(noise=jnp.where(kept_proposal, proposal.levels, learned))
+    parameters, cost = differentiable(problem, given, solution, spaces, learns_noise=False)
+    variances = problem.variances(parameters.noise)
+    unresolved = too_small | (inputs.is_single & barely_varies)
+    unresolved |= _hides_signal(inputs, problem, parameters.noise)
     status = first_fault(
         (fault != 0, fault),
+        (solution.status == OUTGROWN, OUTGROWN),
         (unresolved, Status.NEEDS_64_BITS),
         (solution.status != 0, solution.status),
-        (~units.can_express(solution.parameters, solution.s), Status.OUT_OF_RANGE),
+        (~units.can_express(parameters.gamma, solution.s, variances), Status.OUT_OF_RANGE),
     )
 
-    parameters, cost = differentiable(problem, given, solution)
+    rho = jnp.asarray(problem.prior.report(parameters.prior))
     values = (
         units.user_gamma(parameters.gamma),
-        inputs.restore_noise(units.user_noise(parameters.noise)),
-        jnp.zeros_like(cost) if parameters.rho is None else parameters.rho,
+        user_noise(inputs, units, variances),
+        rho if jnp.iscomplexobj(rho) else rho.astype(cost.dtype),
         units.user_cost(cost, problem),
     )
     # Adding the NaN, unlike selecting it, lets the derivative be NaN too.
     blank = jnp.where(is_invalid(status), jnp.nan, 0).astype(cost.dtype)
-    gamma, noise, rho, cost = trusted_if(
-        tuple(value + blank for value in values),
-        (status == 0) & has_derivative(problem, solution),
-        status,
-    )
+    is_trusted = (status == 0) & has_derivative(problem, solution)
+    gamma, noise, rho, cost = trusted_if(tuple(x + blank for x in values), is_trusted, status)
     optimality = solution.optimality + blank
-    return Fit(
-        gamma, noise, rho, cost, optimality, solution.steps, status, inputs.size, inputs.snapshots
-    )
+    return Fit(gamma, noise, rho, cost, optimality, solution.steps, status, problem.size, 0)
+
+
+def _solve_in_turn(
+    spaces: tuple[int | None, ...],
+    has_init: bool,
+    prune: bool,
+    solver: Solver,
+    problem: Problem,
+    given: Parameters,
+    proposal: Proposal | None,
+) -> Solved:
+    """Solve in the first of the spaces that holds the support."""
+    if proposal is not None and type(solver) is not Newton:
+        # The noise does not depend on the solver.
+        found = solve(Newton(solver.tol), problem, given, False, proposal, False)
+        given = given._replace(noise=found.solution.parameters.noise)
+        return found._replace(
+            solution=solve(solver, problem, given, has_init, None, prune).solution
+        )
+
+    def solve_in(capacity: int | None) -> Solved:
+        return solve(solver, replace(problem, capacity=capacity), given, has_init, proposal, prune)
+
+    solved = solve_in(spaces[0])
+    for capacity in spaces[1:]:
+        is_outgrown = solved.solution.status == OUTGROWN
+        solved = lax.cond(is_outgrown, lambda _, size=capacity: solve_in(size), lambda x: x, solved)
+    return solved
 
 
 def _hides_signal(inputs: Inputs, problem: Problem, noise: Array) -> Array:
     """Whether the noise is the least that the precision resolves, with maybe a signal below it."""
     if not inputs.is_coarse:
         return jnp.array(False)
-    if inputs.noise is None:
-        return jnp.any(noise < 1.001 * problem.least_noise)
+    if not inputs.is_noise_given:
+        return jnp.all(
+            noise < 1.001 * problem.least_levels, axis=-1 if noise.ndim > 1 else ()
+        ).any()
     # With noise=0 the user accepts that level, but it should not be set by the targets' offset.
     variation = abs2(centred(problem, problem.data)).sum(axis=(1, 2))
     is_least = noise < 1.001 * ZERO_NOISE * problem.least_noise

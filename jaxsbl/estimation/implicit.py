@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxsbl.estimation.pruning import leading_blocks
 from jaxsbl.linalg import (
     adjoint,
     diagonal,
     epsilon,
     identity_like,
+    largest,
     matmul,
     matvec,
     safe_divide,
@@ -29,78 +29,112 @@ from jaxsbl.linalg import (
 )
 from jaxsbl.model.curvature import curvature
 from jaxsbl.model.evidence import cost_of, in_support
-from jaxsbl.model.frames import whiten_model
+from jaxsbl.model.factors import differentiable_factor
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import is_invalid
 from jaxsbl.solvers.driver import Solution
-from jaxsbl.solvers.ridge import with_capacity
-from jaxsbl.solvers.selection import support_capacity, working_size
-from jaxsbl.solvers.shared import is_free, rho_bounds
+from jaxsbl.solvers.selection import derivative_size, working_size
+from jaxsbl.solvers.shared import is_free
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(3, 4))
 def differentiable(
-    problem: Problem, given: Parameters, solution: Solution
+    problem: Problem,
+    given: Parameters,
+    solution: Solution,
+    spaces: tuple[int | None, ...],
+    learns_noise: bool,
 ) -> tuple[Parameters, Array]:
-    """The solution's parameters and cost, as functions of the problem and the noise and ρ given."""
-    return with_capacity(problem, solution.parameters.gamma, _follow, problem, given, solution)
+    """The solution's parameters and cost, as functions of the problem and of a given noise.
 
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _follow(
-    capacity: int, problem: Problem, given: Parameters, solution: Solution
-) -> tuple[Parameters, Array]:
+    ``spaces`` are the values of `Problem.capacity` that were tried.
+    """
     return solution.parameters, solution.cost
 
 
-@_follow.defjvp
-def _solution_jvp(capacity: int, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    problem, _, solution = primals
-    parameters, cost = _follow(capacity, *primals)
-    blocks = leading_blocks(solution, capacity)
-    local = parameters.take(blocks)
-    leaders, moving_leaders = jax.jvp(
-        lambda problem: problem.take(blocks).shortened(), primals[:1], tangents[:1]
+@differentiable.defjvp
+def _solution_jvp(
+    spaces: tuple, learns_noise: bool, primals: tuple, tangents: tuple
+) -> tuple[tuple, tuple]:
+    problem, given, solution = primals
+    parameters, cost = differentiable(problem, given, solution, spaces, learns_noise)
+
+    def change(count: int, moving: Problem, moving_noise: Array) -> tuple[Parameters, Array]:
+        here = solution._replace(parameters=parameters)
+        return _change(count, learns_noise, problem, here, moving, moving_noise)
+
+    general, moving = partial(change, derivative_size(problem)), (tangents[0], tangents[1].noise)
+    if len(spaces) == 1:
+        return (parameters, cost), general(*moving)
+    small = partial(change, spaces[-2])
+    return (parameters, cost), on_support(parameters.gamma, spaces[-2], small, general, *moving)
+
+
+def on_support(gamma: Array, count: int, small: Callable, general: Callable, *args: Any) -> Any:
+    """``small(*args)`` if the support has at most ``count`` blocks, or else ``general(*args)``."""
+    # Without checkpoints, a derivative of each branch would store zeros for all the other keeps.
+    is_small = jnp.count_nonzero(gamma) <= count
+    return lax.cond(is_small, jax.checkpoint(small), jax.checkpoint(general), *args)
+
+
+def _change(
+    count: int,
+    learns_noise: bool,
+    problem: Problem,
+    solution: Solution,
+    moving_problem: Problem,
+    moving_noise: Array,
+) -> tuple[Parameters, Array]:
+    """The tangents of the parameters and the cost, from the ``count`` strongest blocks."""
+    gamma, s, q = solution.parameters.gamma, solution.s, solution.q
+    blocks = largest(jnp.arctan(gamma * s) + 2 * in_support(gamma, s, q), count)
+    local = solution.parameters.take(blocks)
+    part, moving_part = jax.jvp(lambda x: x.take(blocks).shortened(), (problem,), (moving_problem,))
+
+    # The unknowns are each γ in units of 1/s, which keeps the Hessian's entries near 1; the
+    # logarithms of any learned levels; and those of the prior.
+    unit = safe_divide(1, s[blocks])
+    shared, unravel = ravel_pytree(
+        (jnp.log(local.noise) if learns_noise else unit[:0], local.prior)
     )
 
-    # Each γ is measured in units of 1/s, which keeps the Hessian's entries near 1.
-    unit = safe_divide(1, solution.s[blocks])
-    learned = "rho" if problem.learn_rho else "noise" if problem.learn_noise else None
-    shared, unravel = ravel_pytree(getattr(local, learned) if learned else unit[:0])
+    def local_cost(unknowns: Array, part: Problem, noise: Array) -> Array:
+        logs, prior = unravel(unknowns[count:])
+        point = Parameters(unknowns[:count] * unit, jnp.exp(logs) if learns_noise else noise, prior)
+        return cost_of(part, point, differentiable_factor(part, point))
 
-    def assemble(unknowns: Array, others: Parameters) -> Parameters:
-        values = {learned: unravel(unknowns[len(blocks) :])} if learned else {}
-        return others._replace(gamma=unknowns[: len(blocks)] * unit, **values)
-
-    def local_cost(unknowns: Array, leaders: Problem, others: Parameters) -> Array:
-        point = assemble(unknowns, others)
-        return cost_of(leaders, point, whiten_model(leaders, point))
-
-    unknowns = jnp.concatenate([local.gamma * solution.s[blocks], shared])
-    given = tangents[1].take(blocks)
+    unknowns = jnp.concatenate([local.gamma * s[blocks], shared])
     (_, gradient), (cost_change, push) = jax.jvp(
-        lambda *others: jax.value_and_grad(local_cost)(unknowns, *others),
-        (leaders, local),
-        (moving_leaders, given),
+        partial(jax.value_and_grad(local_cost), unknowns),
+        (part, local.noise),
+        (moving_part, moving_noise),
     )
 
-    free = in_support(local.gamma, solution.s[blocks], solution.q[blocks])
-    border = jnp.zeros((len(blocks), 0), unit.dtype)
-    if learned:
-        border = jax.jacfwd(
-            lambda shared: jax.grad(local_cost)(
-                unknowns.at[len(blocks) :].set(shared), leaders, local
-            )
-        )(shared)
-        free = jnp.concatenate([free, _shared_free(leaders, local, gradient[len(blocks) :])])
+    def gradient_at(shared: Array) -> Array:
+        return jax.grad(local_cost)(unknowns.at[count:].set(shared), part, local.noise)
 
-    frame = whiten_model(leaders, local).matrix
-    columns = leaders.columns(frame, local.rho) * leaders.per_atom(jnp.sqrt(unit))
-    parts = columns, matmul(frame, leaders.data), border
+    border = jax.jacfwd(gradient_at)(shared) if len(shared) else jnp.zeros((count, 0), unit.dtype)
+    free = [in_support(local.gamma, s[blocks], q[blocks])]
+    if learns_noise:
+        # A level that the solver was taking to zero has a gradient as large as its share of Σ.
+        is_falling = (
+            unravel(gradient[count:])[0] > 2 * jnp.abs(unravel(diagonal(border[count:]))[0]) / 3
+        )
+        free.append(((local.noise > 1.001 * problem.least_levels) & ~is_falling).ravel())
+    if local.prior is not None:
+        free.append(is_free(local.prior, unravel(gradient[count:])[1]).ravel())
+    is_unknown = jnp.concatenate(free)
+
+    whitened = differentiable_factor(part, local).whitened(part)
+    parts = whitened.columns(local) * part.per_atom(jnp.sqrt(unit)), whitened.data, border
     solve = sequential_on_cpu(partial(_solve_leading, problem.size, working_size(problem)))
-    hessian = _hessian(problem.size, len(blocks), *parts)
-    change = assemble(-solve_free(hessian, push, free, partial(solve, parts, free)), given)
-    change = change._replace(gamma=jnp.zeros_like(parameters.gamma).at[blocks].add(change.gamma))
-    return (parameters, cost), (change, cost_change)
+    hessian = _hessian(problem.size, count, *parts)
+    step = -solve_free(hessian, push, is_unknown, partial(solve, parts, is_unknown))
+    logs, prior = unravel(step[count:])
+    moved_gamma = jnp.zeros_like(gamma).at[blocks].add(step[:count] * unit)
+    return Parameters(
+        moved_gamma, logs * local.noise if learns_noise else moving_noise, prior
+    ), cost_change
 
 
 def _hessian(size: int, count: int, columns: Array, data: Array, border: Array) -> Array:
@@ -123,14 +157,6 @@ def _solve_leading(size: int, few: int, parts: tuple, free: Array, right: Array)
     if 2 * few > blocks:
         return solve(blocks)
     return lax.cond(free[few:blocks].any(), partial(solve, blocks), partial(solve, few))
-
-
-def _shared_free(problem: Problem, parameters: Parameters, gradient: Array) -> Array:
-    """Whether the learned ρ, or else each learned noise, is not held at a bound."""
-    if problem.learn_rho and parameters.rho is not None:
-        return is_free(-gradient, *rho_bounds(parameters.rho))
-    lower = problem.least_noise / parameters.noise
-    return is_free(gradient, lower, jnp.full_like(lower, jnp.inf))
 
 
 def solve_free(
@@ -160,7 +186,7 @@ def _solve_part(hessian: Array, free: Array, right: Array) -> Array:
 def has_derivative(problem: Problem, solution: Solution) -> Array:
     """Whether the support is small enough for `differentiable` to hold."""
     supported = in_support(solution.parameters.gamma, solution.s, solution.q)
-    return jnp.count_nonzero(supported) <= support_capacity(problem)
+    return jnp.count_nonzero(supported) <= derivative_size(problem)
 
 
 @jax.custom_jvp

@@ -1,6 +1,7 @@
 """What follows from given variances: the posterior, the cost and the model's covariance."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.filters import wiener
-from jaxsbl.estimation.moments import moments
+from jaxsbl.estimation.moments import moments, support_counts
 from jaxsbl.estimation.result import Fit, check_fitted
 from jaxsbl.linalg import adjoint, diagonal, epsilon, identity_like, times_adjoint
 from jaxsbl.model.arrays import as_array
 from jaxsbl.model.evidence import cost_of
-from jaxsbl.model.frames import whiten_model
+from jaxsbl.model.factors import differentiable_factor
 from jaxsbl.model.inputs import (
     Covariance,
     Data,
@@ -22,10 +23,11 @@ from jaxsbl.model.inputs import (
     check_dictionary,
     check_gamma,
     check_inputs,
+    require_known,
 )
-from jaxsbl.model.masks import restore
+from jaxsbl.model.padding import padded, trimmed
 from jaxsbl.model.precision import picks_precision
-from jaxsbl.model.priors import Blocks
+from jaxsbl.model.priors import Prior
 from jaxsbl.model.rounding import check_noise_level, check_range, with_usable_noise
 from jaxsbl.model.scaling import scale
 from jaxsbl.model.status import Status, checked, is_invalid
@@ -56,7 +58,13 @@ class Posterior:
 @picks_precision
 def posterior(dictionary: ArrayLike, data: Data, fit: Fit) -> Posterior:
     """The posterior of the amplitudes under a fit, for the fitted data or for other data."""
-    return _posterior(*check_fitted(dictionary, data, fit))
+    inputs, gamma = check_fitted(dictionary, data, fit)
+    whole, gamma = padded(inputs, gamma)
+    counts = support_counts(whole, gamma)
+    mean, variance = vars(_posterior(whole, gamma, counts)).values()
+    shape = (*inputs.bin_shape, inputs.dictionary.shape[-1])
+    mean = None if mean is None else trimmed(mean, (*shape, *inputs.data.shape[len(shape) :]))
+    return Posterior(mean, trimmed(variance, shape))
 
 
 @picks_precision
@@ -65,13 +73,12 @@ def cost(
     data: Data,
     gamma: ArrayLike,
     noise: ArrayLike,
-    prior: Blocks | None = None,
+    prior: Prior | None = None,
 ) -> Array:
     """log|Σ| + tr(Σ⁻¹ S) at ``gamma``, of shape (blocks,). The other arguments are `fit`'s."""
     inputs = check_inputs(dictionary, data, noise, prior)
-    if noise is None or inputs.learn_rho:
-        raise ValueError("cost needs values for noise and rho: only fit estimates them")
-    return _cost(inputs, check_gamma("gamma", gamma, inputs))
+    require_known("cost", inputs)
+    return _cost(*padded(inputs, check_gamma("gamma", gamma, inputs)))
 
 
 @picks_precision
@@ -79,45 +86,46 @@ def model_covariance(dictionary: ArrayLike, fit: Fit) -> Covariance:
     """The fitted Σ = noise + Σ_b γ_b Φ_b C Φ_bᴴ: what S would be were sources uncorrelated."""
     atoms = as_array("dictionary", check_dictionary(dictionary))
     silence = np.zeros(atoms.shape[:-1], np.float32)
-    return Covariance(_model_covariance(*check_fitted(atoms, silence, fit)), fit.snapshots)
+    matrix = _model_covariance(*padded(*check_fitted(atoms, silence, fit)))
+    return Covariance(trimmed(matrix, (*silence.shape, silence.shape[-1])), fit.snapshots)
 
 
-@checked
-def _posterior(inputs: Inputs, gamma: Array) -> tuple[Posterior, Array]:
+@partial(checked, static="counts")
+def _posterior(inputs: Inputs, gamma: Array, counts: tuple[int, ...]) -> tuple[Posterior, Array]:
     scaled = with_usable_noise(scale(inputs, gamma))
     problem, parameters, units, status = scaled
     samples = inputs.add_bins(jnp.where(is_invalid(status), 0, inputs.data))
     samples = samples.reshape(*samples.shape[:2], -1)[..., : 0 if inputs.is_covariance else None]
     # Samples in the atoms' units give the mean in the user's, so that a large one is written once.
-    problem = replace(problem, data=whiten(problem.whitener, samples))
-    mean, variance = moments(problem, parameters)
+    problem = replace(problem, data=whiten(jnp.asarray(problem.dictionary.whitener), samples))
+    mean, variance = moments(counts, problem, parameters)
     status = check_range(scaled, variance).status
     variance = inputs.drop_bins(units.user_gamma(variance))
     if inputs.is_covariance:
         return Posterior(None, variance), status
     mean = mean.reshape(*variance.shape, *inputs.data.shape[variance.ndim :])
-    return Posterior(restore(mean, inputs.measured.snapshots, -1), variance), status
+    return Posterior(mean, variance), status
 
 
 @checked
 def _cost(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
     scaled = scale(inputs, gamma).shortened()
     problem, parameters, units, _ = scaled
-    whitener = whiten_model(problem, parameters)
-    value = units.user_cost(cost_of(problem, parameters, whitener), problem)
-    return value, check_noise_level(scaled, whitener.matrix).status
+    factor = differentiable_factor(problem, parameters)
+    value = units.user_cost(cost_of(problem, parameters, factor), problem)
+    return value, check_noise_level(scaled, factor).status
 
 
 @checked
 def _model_covariance(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
     scaled = scale(inputs, gamma)
     problem, parameters, units, _ = scaled
-    atoms = problem.dictionary.astype(problem.data.dtype)
+    atoms = problem.dictionary.matrix.astype(problem.data.dtype)
     weighted, _ = wiener(
         problem, parameters._replace(gamma=units.user_gamma(parameters.gamma)), atoms
     )
     signal = times_adjoint(weighted, atoms)
-    noise = units.user_noise(parameters.noise)
+    noise = units.user_noise(problem.variances(parameters.noise))
     if noise.ndim < 3:
         noise = noise.reshape(len(noise), -1, 1) * identity_like(signal)
     matrix = noise + (signal + adjoint(signal)) / 2

@@ -1,6 +1,5 @@
 """The posterior mean and variance of the amplitudes, at the cost of the support where it can."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -9,68 +8,88 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsbl.estimation.filters import wiener
+from jaxsbl.estimation.implicit import on_support
 from jaxsbl.linalg import (
     abs2,
     adjoint,
     column_sums,
     coordinates,
+    diagonal,
     identity_like,
+    is_direct,
+    largest,
     matmul,
     matvec,
     sequential_on_cpu,
     solve_upper,
     span_basis,
 )
-from jaxsbl.model.frames import whiten_model
-from jaxsbl.model.priors import correlation_root, mix_blocks
+from jaxsbl.model.factors import differentiable_factor, ridge_system
+from jaxsbl.model.inputs import Inputs
+from jaxsbl.model.priors import mix_blocks
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.solvers.ridge import if_ridge_holds, ridge_system
-from jaxsbl.solvers.selection import largest, ridge_sizes, support_capacity
+from jaxsbl.solvers.selection import capacities
 
 Moments = tuple[Array, Array]
 
 
-def moments(problem: Problem, parameters: Parameters) -> Moments:
+def support_counts(inputs: Inputs, gamma: Array) -> tuple[int, ...]:
+    """The sizes of support for which `moments` is to work on the support alone, ascending."""
+    sensors, size = inputs.dictionary.shape[-2], inputs.prior.size
+    counts = capacities(inputs.dictionary.shape, size, inputs.width)
+    if inputs.blocks * size > 32 * sensors:
+        counts = [-(-4 * sensors // size)]
+    if not is_direct():
+        return tuple(counts)
+    # A direct call knows its support, and so compiles only the size that it needs.
+    used = np.count_nonzero(gamma)
+    return tuple(count for count in counts if count >= used)[:1]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def moments(counts: tuple[int, ...], problem: Problem, parameters: Parameters) -> Moments:
     """The mean for each column of the problem's data, in its units, and the scaled variance."""
-    wide = problem.blocks > 4 * support_capacity(problem)
-    return (_of_support if wide or ridge_sizes(problem) else _by_filters)(problem, parameters)
+    if not counts:
+        return _by_filters(problem, parameters)
+    return sequential_on_cpu(partial(_of_support, counts))(problem, parameters)
 
 
-@jax.custom_jvp
-@sequential_on_cpu
-def _of_support(problem: Problem, parameters: Parameters) -> Moments:
-    """On the least of a few numbers of blocks that holds the support."""
-    method = _by_ridge if ridge_sizes(problem) else _by_filters
-    sizes = ridge_sizes(problem) or [support_capacity(problem)]
-    order = largest(parameters.gamma > 0, sizes[-1])
-    branches = [partial(_on_blocks, method, order[:size]) for size in sizes]
-    outgrown = jnp.count_nonzero(parameters.gamma) > np.array(sizes)
-    return lax.switch(outgrown.sum(), [*branches, _by_filters], problem, parameters)
-
-
-@_of_support.defjvp
-def _support_jvp(primals: tuple, tangents: tuple) -> tuple:
+@moments.defjvp
+def _moments_jvp(counts: tuple[int, ...], primals: tuple, tangents: tuple) -> tuple:
     """A γ of zero has a derivative too, but only its atoms' parts in the support's span count."""
     problem, parameters = primals
-    if not (sizes := ridge_sizes(problem)):
+    if not counts or not _suits_ridge(problem, counts[-1]):
         return jax.jvp(_by_filters, primals, tangents)
-    basis = span_basis(problem.take(largest(parameters.gamma > 0, sizes[-1])).joined())
+    basis = span_basis(problem.take(largest(parameters.gamma > 0, counts[-1])).joined())
 
     def in_span(problem: Problem, parameters: Parameters) -> Moments:
         return _by_filters(problem.projected(basis), parameters)
 
-    either = partial(if_ridge_holds, problem, parameters.gamma, in_span, _by_filters)
+    either = partial(on_support, parameters.gamma, counts[-1], in_span, _by_filters)
     return jax.jvp(either, primals, tangents)
 
 
-def _on_blocks(
-    method: Callable[..., Moments], blocks: Array, problem: Problem, parameters: Parameters
-) -> Moments:
-    def spread(values: Array) -> Array:
-        shape = len(values), problem.blocks * problem.size, *values.shape[2:]
-        return jnp.zeros(shape, values.dtype).at[:, problem.atoms_of(blocks)].set(values)
+def _suits_ridge(problem: Problem, count: int) -> bool:
+    return count * problem.size < problem.sensors
 
-    return jax.tree.map(spread, method(problem.take(blocks), parameters.take(blocks)))
+
+def _of_support(counts: tuple[int, ...], problem: Problem, parameters: Parameters) -> Moments:
+    """On the least of the ``counts`` of blocks that holds the support, or else on every block."""
+
+    def on_blocks(count: int) -> Moments:
+        blocks = largest(parameters.gamma > 0, count)
+        atoms = problem.dictionary.atoms_of(blocks)
+
+        def spread(values: Array) -> Array:
+            shape = len(values), problem.blocks * problem.size, *values.shape[2:]
+            return jnp.zeros(shape, values.dtype).at[:, atoms].set(values, unique_indices=True)
+
+        method = _by_ridge if _suits_ridge(problem, count) else _by_filters
+        return jax.tree.map(spread, method(problem.take(blocks), parameters.take(blocks)))
+
+    branches = [partial(on_blocks, count) for count in counts]
+    outgrown = jnp.count_nonzero(parameters.gamma) > np.array(counts)
+    return lax.switch(outgrown.sum(), [*branches, partial(_by_filters, problem, parameters)])
 
 
 def _by_ridge(problem: Problem, parameters: Parameters) -> Moments:
@@ -82,25 +101,34 @@ def _by_ridge(problem: Problem, parameters: Parameters) -> Moments:
     factor, inside = jnp.split(rows, [atoms], -1)
     # Substituting for the mean too keeps digits that a product with R⁻¹ would lose.
     solved = solve_upper(factor, jnp.concatenate([identity_like(factor), inside], -1))
-    if parameters.rho is not None:
-        solved = mix_blocks(solved.mT, correlation_root(problem.size, parameters.rho).T).mT
+    solved = adjoint(mix_blocks(adjoint(solved), _adjoint_root(problem, parameters)))
     solved *= problem.per_atom(jnp.sqrt(parameters.gamma))[:, None]
     return solved[..., atoms:], abs2(solved[..., :atoms]).sum(axis=-1)
 
 
+def _adjoint_root(problem: Problem, parameters: Parameters) -> Array | None:
+    return jax.tree.map(adjoint, problem.prior.root(parameters.prior))
+
+
 def _by_filters(problem: Problem, parameters: Parameters) -> Moments:
     problem = problem.shortened()
-    frame = whiten_model(problem, parameters).matrix
-    columns = problem.columns(frame, None)
+    whitener = differentiable_factor(problem, parameters).matrix
+    columns = problem.dictionary.mapped(whitener).columns()
     filters, _ = wiener(problem, parameters, columns)
-    mean = matmul(adjoint(filters), matmul(frame, problem.data))
-    return mean, _variance(problem, parameters, frame, columns, filters)
+    mean = matmul(adjoint(filters), matmul(whitener, problem.data))
+    return mean, _variance(problem, parameters, whitener, columns, filters)
 
 
 def _variance(
-    problem: Problem, parameters: Parameters, frame: Array, columns: Array, filters: Array
+    problem: Problem, parameters: Parameters, whitener: Array, columns: Array, filters: Array
 ) -> Array:
-    prior = problem.per_atom(parameters.gamma)
+    gamma, correlation = (
+        problem.per_atom(parameters.gamma),
+        problem.prior.correlation(parameters.prior),
+    )
+    prior = (
+        gamma if correlation is None else gamma * jnp.tile(diagonal(correlation), problem.blocks)
+    )
     explained = column_sums(abs2(filters))
 
     # Prior less explained loses every digit for the atoms that the data pins down. Their variance
@@ -109,10 +137,9 @@ def _variance(
     pinned = lax.top_k(shares, min(problem.sensors, len(prior)))[1]
     chosen = adjoint(jnp.take_along_axis(filters, pinned[:, None, :], axis=2))
     errors = matmul(chosen, columns) - (pinned[..., None] == jnp.arange(len(prior)))
-    if parameters.rho is not None:
-        errors = mix_blocks(errors, correlation_root(problem.size, parameters.rho))
-    passed = parameters.noise[:, None] * abs2(matmul(chosen, frame)).sum(axis=-1)
-    exact = passed + matvec(abs2(errors), prior)
+    errors = mix_blocks(errors, problem.prior.root(parameters.prior))
+    passed = parameters.noise[:, None] * abs2(matmul(chosen, whitener)).sum(axis=-1)
+    exact = passed + matvec(abs2(errors), gamma)
     # A maximum with 0 would halve the derivative at γ = 0.
     rest = jnp.where(explained > prior, 0, prior - explained)
     return jnp.put_along_axis(rest, pinned, exact, 1, inplace=False)

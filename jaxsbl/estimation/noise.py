@@ -1,97 +1,101 @@
-"""Estimating white noise.
+"""The judgements behind an estimate of the noise. `phases` puts them in order.
 
-Maximising the evidence in γ and the noise together works only while the support stays small: many
-dictionaries can build the identity, so that atoms stand in for noise. When most of the data's
-eigenvalues are equal, they are the noise. Otherwise it is what the significant blocks leave, or
-what all of them leave if they are few.
+The estimate is the noise that maximises the evidence of the significant blocks. Using every block
+would not do: many dictionaries can build the identity, so that their atoms stand in for the noise.
 """
 
-from dataclasses import replace
-from functools import partial
+import os
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.scipy.special import xlogy
 
-from jaxsbl.estimation.elimination import significant_model
-from jaxsbl.estimation.implicit import differentiable
-from jaxsbl.estimation.pruning import leading_blocks
+from jaxsbl.estimation.pruning import significant_gain
 from jaxsbl.estimation.subspace import split_subspaces, tail_noise
-from jaxsbl.linalg import (
-    abs2,
-    adjoint,
-    column_sums,
-    epsilon,
-    gram,
-    matmul,
-    safe_divide,
-    safe_sqrt,
-    select,
-)
-from jaxsbl.model.frames import whiten_model
-from jaxsbl.model.inputs import Inputs
+from jaxsbl.linalg import abs2, safe_divide
+from jaxsbl.model.evidence import noise_traces
 from jaxsbl.model.intercept import centred
-from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.solvers.driver import Solution
+from jaxsbl.model.problem import Problem
+from jaxsbl.solvers.driver import Progress, Solution
 
-# Eigenvalues are trusted when at least this many, and more than half of them, are alike.
-_LEAST_WHITE = 5
+E = lambda k, d: float(os.environ.get(k, d))
+
+# With nothing better to go by, the first fit assumes that this share of the power is noise.
+_FIRST_SHARE = 0.1
+# Eigenvalues propose a level when at least this many, and more than half of them, are alike.
+_LEAST_ALIKE = 5
 # With fewer snapshots than this and than half the sensors, many sources can look like noise.
 _ENOUGH_SNAPSHOTS = 32
-# A residual in fewer directions than this varies too much for pruning to trust it.
-_ENOUGH_FREEDOM = 64
+# A fit confirms that level if it leaves the noise at least this q/s.
+_CONFIRMED = 0.75
+# What a block must earn for its γ, in log-evidence, beyond the cost of naming it.
+_PRICE = E("PRICE", 1.0)
 
 
-def estimate_noise(
-    problem: Problem,
-    parameters: Parameters,
-    rounding: float,
-    tol: ArrayLike,
-    joint: Solution | None,
-) -> Array:
-    """The noise of each bin. In ``parameters`` it is the data's mean power.
+class Proposal(NamedTuple):
+    """The levels of the first fit."""
 
-    ``joint`` is an attempt to maximise the evidence in γ and the noise on a small support.
+    levels: Array
+    is_from_eigenvalues: Array
+
+
+def propose(problem: Problem, rounding: float) -> Proposal:
+    """The mean of the eigenvalues of S that are alike, if there are enough, and otherwise a guess.
+
     Eigenvalues below ``rounding`` times the largest count as zero.
     """
-    noise, trusted = jnp.zeros_like(parameters.noise), jnp.zeros(len(problem.data), bool)
-    reach = min(problem.sensors, problem.snapshots)
-    if reach >= max(_LEAST_WHITE, min(problem.sensors / 2, _ENOUGH_SNAPSHOTS)):
+    columns = problem.data.shape[2]
+    varying = abs2(centred(problem, problem.data)).sum(axis=(1, 2))
+    variance = _FIRST_SHARE * safe_divide(varying, problem.rank)
+    is_alike = jnp.array(False)
+    enough = max(_LEAST_ALIKE, min(problem.sensors // 2 - 4, _ENOUGH_SNAPSHOTS))
+    if problem.has_white_noise and columns >= enough:
         split = split_subspaces(problem, rounding)
-        white = split.rank - split.sources
-        noise, trusted = tail_noise(problem, split), (white >= _LEAST_WHITE) & (2 * white > reach)
-
-    known = trusted.all() if joint is None else joint.ended
-    blocks, solution = significant_model(problem, parameters, tol, known)
-    if joint is not None:
-        leaders = leading_blocks(joint, len(blocks))
-        blocks, solution = select(known, (leaders, joint.take(leaders)), (blocks, solution))
-    learning = replace(problem.take(blocks), learn_noise=True, learn_rho=False)
-    modelled = differentiable(learning, parameters.take(blocks), solution)[0].noise
-    return problem.resolved(jnp.where(trusted, noise, modelled), parameters.noise)
+        alike, reach = split.rank - split.sources, jnp.minimum(problem.rank, problem.snapshots)
+        has_snapshots = reach >= jnp.minimum(problem.rank / 2, _ENOUGH_SNAPSHOTS)
+        is_clear = has_snapshots & (alike >= _LEAST_ALIKE) & (2 * alike > reach)
+        is_alike = jnp.all(is_clear | (problem.power == 0))
+        variance = jnp.where(is_alike, tail_noise(problem, split), variance)
+    return Proposal(_levels(problem, variance), is_alike)
 
 
-def suits_least_squares(inputs: Inputs) -> bool:
-    """Whether the atoms leave many directions to the noise, and the eigenvalues say little."""
-    sensors, atoms = inputs.dictionary.shape[-2:]
-    return sensors - atoms >= max(atoms, _ENOUGH_FREEDOM) and inputs.snapshots < _ENOUGH_SNAPSHOTS
+def propose_from_sketch(problem: Problem, sketch: Problem, proposal: Proposal) -> Proposal:
+    """A better guess, where there is a sketch: what its sample of the blocks leaves of the data."""
+    columns = problem.data.shape[2]
+    left = abs2(sketch.data[:, -columns:]).sum(axis=(1, 2))
+    guess = _levels(problem, left / jnp.maximum(problem.rank - sketch.sensors + columns, 1))
+    return proposal._replace(levels=jnp.where(proposal.is_from_eigenvalues, proposal.levels, guess))
 
 
-def least_squares_noise(problem: Problem, otherwise: Array) -> Array:
-    """What no atom explains, over its degrees of freedom: unbiased, however many atoms are in use.
+def _levels(problem: Problem, variance: Array) -> Array:
+    """The levels of a mean variance in each bin."""
+    share = jnp.where(problem.power > 0, safe_divide(variance * problem.rank, problem.power), 1)
+    return jnp.maximum(problem.levels_at(share), problem.least_levels)
 
-    A ridge at the precision keeps dependent atoms from being counted twice.
+
+def is_confirmed(problem: Problem, progress: Progress) -> Array:
+    """Whether a fit leaves nearly as much to the noise as it was told to.
+
+    It does not if the eigenvalues were alike only because the sources outnumber the snapshots.
     """
-    columns = problem.columns(None, None)
-    if problem.constants is not None:
-        # Centring keeps the span, and sets a feature with a large mean apart from the intercept.
-        columns = jnp.where(problem.constants, columns, centred(problem, columns))
-    units = safe_divide(columns, safe_sqrt(column_sums(abs2(columns)))[:, None])
-    ones = partial(jnp.ones, dtype=otherwise.dtype)
-    plain = replace(problem, dictionary=units, whitener=ones(units.shape[:2]), size=1)
-    broad = Parameters(ones(plain.blocks) / epsilon(units), ones(len(units)), None)
-    # Under so broad a prior, Σ⁻¹ projects on the directions that the atoms leave.
-    frame = whiten_model(plain, broad).matrix
-    residual = abs2(matmul(adjoint(frame), matmul(frame, problem.data))).sum(axis=(1, 2))
-    freedom = abs2(gram(frame)).sum(axis=(1, 2)) + problem.unlisted
-    return problem.resolved(residual / freedom, otherwise)
+    parameters = progress.solution.parameters
+    s, q = noise_traces(problem, parameters, progress.factor)
+    return jnp.all((q >= _CONFIRMED * s) | (parameters.noise <= problem.least_levels))
+
+
+def absorbed_share(problem: Problem, solution: Solution) -> Array:
+    """About how much of the noise the blocks that are not significant have taken for signal."""
+    amplitudes = problem.bins * problem.size
+    # At a stationary point, a block's power over that of what surrounds it follows from γ s.
+    leverage = jnp.minimum(solution.parameters.gamma * solution.s / amplitudes, 0.999)
+    power = leverage / (1 - leverage)
+    is_weak = problem.nats * amplitudes * (power - jnp.log1p(power)) < significant_gain(problem)
+    return amplitudes * jnp.sum(power * is_weak) / jnp.maximum(problem.rank.sum(), 1)
+
+
+def price(problem: Problem, gamma: Array) -> Array:
+    """What a support must earn in log-evidence: about log C(blocks, its size), and each γ's price."""
+    used = jnp.count_nonzero(gamma).astype(gamma.dtype)
+    counts = jnp.stack([used, problem.choices - used])
+    return _PRICE * used - xlogy(counts, counts / problem.choices).sum()

@@ -1,120 +1,130 @@
-"""Dropping the blocks whose gain in evidence is not significant."""
+"""Which blocks to drop: what each gains in evidence, beside what noise and misfit would give it."""
 
-from statistics import NormalDist
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.scipy.special import ndtri
 
 from jaxsbl.linalg import (
     abs2,
     adjoint,
     cholesky_solve,
+    column_sums,
     diagonal,
     gram,
     identity_like,
-    loop_until_stopped,
+    largest,
     matmul,
-    sequential_on_cpu,
+    safe_divide,
+    safe_sqrt,
 )
 from jaxsbl.model.curvature import coherence
-from jaxsbl.model.evidence import in_support
-from jaxsbl.model.frames import whiten_model
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.model.status import Status, first_fault
-from jaxsbl.solvers.driver import Solution, minimize
-from jaxsbl.solvers.newton import Newton
-from jaxsbl.solvers.ridge import with_capacity
-from jaxsbl.solvers.selection import largest
+from jaxsbl.solvers.driver import Progress
+from jaxsbl.solvers.selection import scatter, working_size
 
 # The chance that noise alone keeps any block, if the blocks are independent and snapshots many.
 _FALSE_ALARMS = 0.025
-
 # Blocks more coherent than this may stand in for each other, so they are not dropped together.
 _COUPLED = 0.1
+# The misfit is measured along at least about this many atoms that are not in use.
+_PROBES = 16
 
 
-def leading_blocks(solution: Solution, capacity: int) -> Array:
-    """``capacity`` blocks: the support first, and the strongest of it."""
-    gamma = solution.parameters.gamma
-    if capacity == len(gamma):
-        return jnp.arange(capacity, dtype=jnp.int32)
-    supported = in_support(gamma, solution.s, solution.q)
-    return largest(jnp.arctan(gamma * solution.s) + 2 * supported, capacity)
+class Gains(NamedTuple):
+    """Of a few blocks."""
+
+    gains: Array
+    """The log-evidence that dropping each would lose; infinite for one that is not in use."""
+    coupled: Array
+    """Which pairs may stand in for each other."""
+
+    def droppable(self, limit: Array) -> Array:
+        """The blocks that gain no more than ``limit``, and are coupled to none that is weaker."""
+        gains, order = self.gains, jnp.arange(len(self.gains))
+        weaker = (gains < gains[:, None]) | ((gains == gains[:, None]) & (order < order[:, None]))
+        return (gains <= limit) & (gains < jnp.inf) & ~jnp.any(self.coupled & weaker, axis=1)
 
 
-@sequential_on_cpu
-def prune(problem: Problem, solution: Solution, tol: ArrayLike) -> Solution:
-    """Drop the weakest insignificant blocks and refit, until every block left is significant."""
-    return with_capacity(problem, solution.parameters.gamma, _prune, problem, solution, tol)
-
-
-def _prune(capacity: int, problem: Problem, solution: Solution, tol: ArrayLike) -> Solution:
-    # Under noise alone, twice a block's gain is the square of the positive part of a normal.
-    threshold = NormalDist().inv_cdf(_FALSE_ALARMS / problem.blocks) ** 2 / 2
-    blocks = leading_blocks(solution, capacity)
-    leaders = problem.take(blocks).shortened()
-
-    def thin(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
-        parameters = carry[0].parameters
-        kept = leaders.mask(parameters.gamma > 0)
-        refit = minimize(Newton(tol), kept, parameters)
-        frame = whiten_model(kept, refit.parameters).matrix
-        gains, coupled = gains_and_coupling(kept.whitened(frame), refit.parameters)
-        dropped = weakest(gains, coupled, gains < threshold)
-        gamma = jnp.where(dropped, 0, refit.parameters.gamma)
-        return refit._replace(parameters=refit.parameters._replace(gamma=gamma)), dropped.any()
-
-    gamma = solution.parameters.gamma
-    start = solution.parameters._replace(gamma=gamma * in_support(gamma, solution.s, solution.q))
-    first = solution._replace(parameters=start).take(blocks)
-    last, _ = loop_until_stopped(
-        problem.stop, lambda carry: carry[1], thin, (first, jnp.array(True))
-    )
-
-    def spread(values: Array) -> Array:
-        return jnp.zeros_like(gamma).at[blocks].set(values)
-
-    # To second order, which is close for the weak blocks that found no place.
-    lost = problem.nats * (gamma * solution.s).at[blocks].set(0) ** 2 / 2 > threshold
-    status = first_fault(
-        (solution.status != 0, solution.status),
-        (last.status != 0, last.status),
-        (lost.any(), Status.TOO_MANY_TO_PRUNE),
-    )
-    parameters = last.parameters._replace(gamma=spread(last.parameters.gamma))
-    return Solution(
-        parameters,
-        last.cost,
-        last.optimality,
-        spread(last.s),
-        spread(last.q),
-        solution.steps,
-        status,
-    )
-
-
-def gains_and_coupling(problem: Problem, parameters: Parameters) -> tuple[Array, Array]:
-    """The log-evidence lost by dropping each block (inf off the support), and who is coupled.
-
-    The problem is whitened by Σ.
-    """
-    columns = problem.columns(None, parameters.rho) * problem.per_atom(jnp.sqrt(parameters.gamma))
-    rows = adjoint(columns).reshape(len(columns), problem.blocks, problem.size, problem.sensors)
-    projections = matmul(adjoint(columns), problem.data)
-    leverage = gram(rows)
-    factor, residuals = cholesky_solve(
-        identity_like(leverage) - leverage, projections.reshape(*rows.shape[:3], -1)
-    )
-    change = 2 * jnp.log(diagonal(factor)).sum(axis=(0, 2)) + abs2(residuals).sum(axis=(0, 2, 3))
+def gains_of(whitened: Problem, parameters: Parameters) -> Gains:
+    """The gains of every block of a problem that is whitened by Σ."""
+    bins, blocks, size = whitened.bins, whitened.blocks, whitened.size
+    columns = whitened.columns(parameters)
+    rows = adjoint(columns).reshape(bins, blocks, size, -1)
+    projections = matmul(adjoint(columns), whitened.data).reshape(bins, blocks, size, -1)
+    leverage = parameters.gamma[:, None, None] * gram(rows)
+    factor, residuals = cholesky_solve(identity_like(leverage) - leverage, projections)
+    explained = parameters.gamma * abs2(residuals).sum(axis=(0, 2, 3))
+    change = 2 * jnp.log(diagonal(factor)).sum(axis=(0, 2)) + explained
     # A block so strong that 1 − leverage rounds to 0 gives NaN.
     known = (parameters.gamma > 0) & ~jnp.isnan(change)
-    gains = jnp.where(known, problem.nats * change, jnp.inf)
-    return gains, coherence(columns, problem.size) > _COUPLED
+    gains = jnp.where(known, whitened.nats * change, jnp.inf)
+    return Gains(gains, coherence(columns, size) > _COUPLED)
 
 
-def weakest(gains: Array, coupled: Array, candidates: Array) -> Array:
-    """The candidates that are not coupled to a weaker block."""
-    order = jnp.arange(len(gains))
-    weaker = (gains < gains[:, None]) | ((gains == gains[:, None]) & (order < order[:, None]))
-    return candidates & ~jnp.any(coupled & weaker, axis=1)
+class Misfit(NamedTuple):
+    """How the data that the model leaves differs from the noise that it assumes."""
+
+    dispersion: Array
+    """The variance of q/s among unused blocks, over what independent snapshots would give.
+
+    Snapshots that are correlated in time raise it, and so does a dictionary that is a little wrong.
+    The snapshots are worth their number divided by it.
+    """
+    excess: Array
+    """How far the mean of q/s among those blocks is above 1."""
+
+
+class Examined(NamedTuple):
+    """The weakest blocks of a solution's support."""
+
+    blocks: Array
+    gains: Gains
+    misfit: Misfit
+
+
+def examine(problem: Problem, progress: Progress) -> Examined:
+    """The gains of as many of the weakest blocks as a working set holds, and the misfit."""
+    (parameters, _, _, s, *_), factor = progress
+    count = min(working_size(problem) + -(-_PROBES // problem.size), problem.blocks)
+    # The support comes first, weakest first, and then a scatter of the other blocks.
+    in_use = 1 + 1 / (1 + parameters.gamma * s)
+    blocks = largest(jnp.where(parameters.gamma > 0, in_use, scatter(problem) * (s > 0)), count)
+    part, parameters = problem.take(blocks), parameters.take(blocks)
+    whitened = factor.without_atoms().whitened(part)
+    return Examined(blocks, gains_of(whitened, parameters), _misfit(part, whitened, parameters))
+
+
+def _misfit(problem: Problem, whitened: Problem, parameters: Parameters) -> Misfit:
+    """Compare A = Φᴴ Σ⁻¹ Φ with B = Φᴴ Σ⁻¹ S Σ⁻¹ Φ, its mean if the model is right."""
+    # Atoms have unit norm before they are whitened by Σ, so that those near a source count little.
+    norms = safe_sqrt(column_sums(abs2(problem.columns(parameters))))[:, None]
+    probes = whitened.columns(parameters) * safe_divide(
+        problem.per_atom(parameters.gamma == 0), norms
+    )
+    # The traces below are fourth powers, which must stay in range however small the noise is.
+    probes = safe_divide(probes, jnp.sqrt(abs2(probes).sum()))
+    a, b = gram(adjoint(probes)), gram(matmul(adjoint(probes), whitened.data))
+    level, squares = diagonal(b).sum(), abs2(a).sum()
+
+    # If S is a Wishart matrix, these are the mean and the relative deviation of ‖B − level A‖².
+    traces, is_real = abs2(diagonal(a).sum(axis=-1)).sum(), not jnp.iscomplexobj(a)
+    expected = level**2 * (traces + is_real * squares) / problem.snapshots
+    deviation = (2 if is_real else 2**0.5) * safe_divide(squares, jnp.sqrt(traces))
+    dispersion = safe_divide(abs2(b - level * a).sum(), expected)
+    # Only what chance cannot explain counts, and then its own uncertainty is added.
+    dispersion = jnp.where(dispersion > 1 + 2.5 * deviation, dispersion * (1 + deviation), 1)
+    excess = level - 1 - 2 * jnp.sqrt(squares * dispersion / problem.nats)
+    return Misfit(jnp.minimum(dispersion, problem.snapshots), jnp.maximum(excess, 0))
+
+
+def significant_gain(problem: Problem, misfit: Misfit | None = None) -> Array:
+    """The gain that noise alone, with the given misfit, seldom gives to any block."""
+    # Under noise alone, twice a block's gain is the square of the positive part of a normal.
+    gain = ndtri(_FALSE_ALARMS / problem.choices) ** 2 / 2
+    if misfit is None:
+        return gain
+    amplitudes = problem.bins * problem.size
+    for_excess = problem.nats * amplitudes * (misfit.excess - jnp.log1p(misfit.excess))
+    return (jnp.sqrt(gain * misfit.dispersion * (1 + misfit.excess)) + safe_sqrt(for_excess)) ** 2

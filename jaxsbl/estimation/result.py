@@ -1,10 +1,12 @@
 """The result of a fit."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from numbers import Real
 
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import is_concrete, is_traced
@@ -14,7 +16,7 @@ from jaxsbl.model.priors import Blocks
 from jaxsbl.model.status import Status
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, repr=False)
 class Fit:
     """Fitted variances, in the user's units. Under ``vmap`` each array gains a leading axis.
@@ -27,7 +29,7 @@ class Fit:
         The noise that was used or estimated, in the form that it was given; with bins, always with
         a leading bins axis.
     rho
-        The correlation within blocks, given or learned.
+        The correlation within blocks, given or learned: ρ, or for any other prior the matrix C.
     cost
         log|Σ| + tr(Σ⁻¹ S), summed over bins.
     optimality
@@ -47,13 +49,26 @@ class Fit:
     optimality: Array
     steps: Array
     status: Array
-    block_size: int = field(metadata={"static": True})
-    snapshots: float = field(metadata={"static": True})
+    block_size: int
+    snapshots: float
 
     def __post_init__(self) -> None:
         # np.savez stores these two numbers as arrays, which JAX cannot take as a tree's structure.
         for name in "block_size", "snapshots":
-            object.__setattr__(self, name, np.asarray(getattr(self, name)).item())
+            if isinstance(value := getattr(self, name), np.ndarray) and not value.ndim:
+                object.__setattr__(self, name, value.item())
+
+    def tree_flatten_with_keys(self) -> tuple[list, tuple]:
+        # The snapshots are a leaf only if they were traced, as those of a Covariance can be.
+        names = ("block_size", "snapshots") if isinstance(self.snapshots, Real) else ("block_size",)
+        leaves = [(GetAttrKey(name), x) for name, x in vars(self).items() if name not in names]
+        return leaves, tuple((name, getattr(self, name)) for name in names)
+
+    @classmethod
+    def tree_unflatten(cls, numbers: tuple, leaves: list) -> "Fit":
+        return cls(
+            *leaves[:7], **dict(zip(["snapshots"], leaves[7:], strict=False)), **dict(numbers)
+        )
 
     @property
     def converged(self) -> Array:
@@ -71,7 +86,7 @@ class Fit:
             f"{Status(int(self.status)).name.lower()} after {self.steps} steps",
             f"{np.count_nonzero(self.gamma)} of {blocks} blocks non-zero",
             describe_noise(self.noise),
-            *([f"rho={self.rho:.4g}"] if self.block_size > 1 else []),
+            *([f"rho={self.rho:.4g}"] if self.block_size > 1 and not self.rho.ndim else []),
             f"cost={self.cost:.6g}",
             f"optimality={self.optimality:.1e}",
         ]

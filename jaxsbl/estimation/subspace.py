@@ -1,26 +1,14 @@
 """Telling signal from noise by the eigenvalues of the data's covariance alone."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg import (
-    abs2,
-    adjoint,
-    column_sums,
-    gram,
-    matmul,
-    principal_axes,
-    tail_projector,
-)
+from jaxsbl.linalg import abs2, column_sums, gram, matmul, principal_axes, tail_projector
+from jaxsbl.model.dictionary import Dictionary
 from jaxsbl.model.problem import Problem
-from jaxsbl.model.tiling import needs_tiles, over_tiles
-
-# Up to this dimension, a large dictionary is projected on the signal and not on the rest.
-_FEW_SOURCES = 16
 
 
 class Subspaces(NamedTuple):
@@ -32,8 +20,6 @@ class Subspaces(NamedTuple):
     """How many eigenvalues are more than rounding."""
     projector: Array
     """On the rest of the space."""
-    signal: Array
-    """The first few eigenvectors, with zeros for those that are not signal."""
     weakest: Array
     """The eigenvalue after the signal's, or the last one if few snapshots leave none after."""
 
@@ -50,33 +36,23 @@ def split_subspaces(problem: Problem, rounding: float, sources: Array | None = N
     tail = jnp.arange(problem.sensors) >= sources[..., None]
     tail = jnp.broadcast_to(tail, values.shape)
     projector = tail_projector(gram(problem.data), values, vectors, tail)
-    signal = (vectors * ~tail[:, None])[..., :_FEW_SOURCES]
-    possible = jnp.arange(problem.sensors) < problem.snapshots
+    possible = jnp.arange(problem.sensors) < jnp.minimum(problem.snapshots, problem.rank[:, None])
     next_after = jnp.cumsum(tail, axis=-1) <= 1
     weakest = jnp.min(values, axis=-1, where=possible & next_after, initial=jnp.inf)
-    return Subspaces(sources, rank, projector, signal, weakest)
+    return Subspaces(sources, rank, projector, weakest)
 
 
-def _norms(problem: Problem, split: Subspaces, few: bool = False) -> tuple[Array, Array]:
-    columns = problem.columns(None, None)
-    if few:
-        outside = columns - matmul(split.signal, matmul(adjoint(split.signal), columns))
-    else:
-        outside = problem.columns(split.projector, None)
-    return column_sums(abs2(columns)), column_sums(abs2(outside))
+def _norms(dictionary: Dictionary, projector: Array) -> tuple[Array, Array]:
+    outside = dictionary.mapped(projector).columns()
+    return column_sums(abs2(dictionary.columns())), column_sums(abs2(outside))
 
 
 @jax.custom_jvp
-def atom_norms(problem: Problem, split: Subspaces) -> tuple[Array, Array]:
-    """Each atom's squared norm, and that of its part outside the signal."""
-    if not needs_tiles(problem):
-        return _norms(problem, split)
-
-    def tiled(few: bool) -> tuple[Array, Array]:
-        return over_tiles(lambda tile, _: _norms(tile, split, few), problem)
-
-    few = jnp.all(split.sources <= _FEW_SOURCES)
-    return lax.cond(few, partial(tiled, True), partial(tiled, False))
+def atom_norms(dictionary: Dictionary, projector: Array) -> tuple[Array, Array]:
+    """Each atom's squared norm, and that of its projection."""
+    if not dictionary.needs_tiles:
+        return _norms(dictionary, projector)
+    return dictionary.over_tiles(lambda tile, _: _norms(tile, projector))
 
 
 atom_norms.defjvp(lambda primals, tangents: jax.jvp(_norms, primals, tangents))
@@ -85,9 +61,9 @@ atom_norms.defjvp(lambda primals, tangents: jax.jvp(_norms, primals, tangents))
 def tail_noise(problem: Problem, split: Subspaces) -> Array:
     """The variance of white noise with the power that lies outside the signal, in each bin."""
     residual = jnp.sum(abs2(matmul(split.projector, problem.data)), axis=(1, 2))
-    # Fewer zero eigenvalues than too few snapshots would leave mean directions not measured.
-    sensors = problem.sensors + problem.unlisted
-    sensors = jnp.where(split.rank < problem.snapshots, split.rank, sensors)
+    # If the rank of S is below the number of snapshots, its null space was not measured, so count
+    # only that many sensors.
+    sensors = jnp.where(split.rank < problem.snapshots, split.rank, problem.rank)
     freedom = (sensors - split.sources) * jnp.maximum(1 - split.sources / problem.snapshots, 0.1)
     return residual / jnp.maximum(freedom, 0.1).astype(residual.dtype)
 
@@ -100,6 +76,6 @@ def _shortest_description(problem: Problem, values: Array, rank: Array) -> Array
     tail = jnp.maximum(rank[:, None] - order, 1)
     means = lax.cumsum(values * nonzero, axis=1, reverse=True) / tail
     spread = tail * jnp.log(means) - lax.cumsum(jnp.log(values), axis=1, reverse=True)
-    samples = jnp.maximum(problem.snapshots, problem.sensors + problem.unlisted).reshape(-1, 1)
+    samples = jnp.maximum(problem.snapshots, problem.rank).reshape(-1, 1)
     penalty = order * (2 * rank[:, None] - order) * jnp.log(samples) / 2
     return jnp.argmin(jnp.where(nonzero, samples * spread + penalty, jnp.inf), axis=-1)

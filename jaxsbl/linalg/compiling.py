@@ -48,10 +48,14 @@ def is_concrete(leaf: Any) -> bool:
 
 
 def _direct_options() -> dict[str, Any]:
-    """Direct calls mostly wait for the compiler, and lighter optimisation takes a quarter less."""
-    if jax.default_backend() != "cpu" or jax.config.read("jax_disable_most_optimizations"):
+    """Direct calls mostly wait for the compiler, whose time grows with the number of kernels."""
+    if jax.default_backend() != "cpu":
         return COMPILER_OPTIONS
-    return COMPILER_OPTIONS | {"xla_backend_optimization_level": 1}
+    # This pass splits each sum of more than 32 terms into several kernels.
+    options = COMPILER_OPTIONS | {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+    if jax.config.read("jax_disable_most_optimizations"):
+        return options
+    return options | {"xla_backend_optimization_level": 1}
 
 
 def entry_point(function: Callable[..., R], static: str | tuple = ()) -> Callable[..., R]:

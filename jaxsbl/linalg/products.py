@@ -1,5 +1,6 @@
 """Products and elementwise helpers."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -104,6 +105,18 @@ def epsilon(a: Array) -> float:
 def select(condition: ArrayLike, chosen: T, otherwise: T) -> T:
     """``jnp.where`` over two pytrees of one structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def largest(values: Array, count: int) -> Array:
+    """The indices of the largest values, in descending order of value."""
+    return lax.top_k(values.astype(jnp.float32), count)[1]
+
+
+def branch(condition: ArrayLike, chosen: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """``lax.cond``, which traces only one side if the condition is a Python bool."""
+    if isinstance(condition, bool):
+        return chosen() if condition else otherwise()
+    return lax.cond(condition, chosen, otherwise)
 
 
 def safe_divide(numerator: ArrayLike, denominator: Array) -> Array:

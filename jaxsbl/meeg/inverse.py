@@ -19,9 +19,6 @@ from jaxsbl.model.precision import picks_precision
 from jaxsbl.model.priors import Blocks
 from jaxsbl.solvers.newton import Newton
 
-# Data is padded to this many columns or else to a square, so that windows share their compilation.
-_COLUMNS = 64
-_PROBES = 500
 # Single precision serves up to this whitened power over the noise, and down to this tolerance.
 _SINGLE_POWER, _SINGLE_TOL = 1e5, 1e-4
 
@@ -89,19 +86,9 @@ def gamma_map(
         data = model.whitener @ plain_array(evoked.get_data(model.names), "the data")
         noise = _check_alpha(alpha, evoked.nave)
         size, solver = model.orientations if xyz_same_gamma else 1, Newton(tol, maxit)
-        root = data / np.sqrt(data.shape[1])
-        independent = None if alpha is not None else _independent_samples(model, data)
-        while True:
-            fit = replace(
-                _fit(model, root, noise, size, solver, independent), snapshots=len(data.T)
-            )
-            columns, weighted, covariance = _support(model, fit)
-            unexplained = np.linalg.solve(covariance, data)
-            # Strong, slow sources make the data look less independent than its noise is.
-            if independent is None or _independent_samples(model, unexplained) < 3 * independent:
-                break
-            independent = _independent_samples(model, unexplained)
-
+        fit = _fit(model, data, noise, size, solver, prune=alpha is None)
+        columns, weighted, covariance = _support(model, fit)
+        unexplained = np.linalg.solve(covariance, data)
         courses = model.weights[columns, None] * (weighted.T @ unexplained)
         activity = Activity(evoked, model, columns, courses)
         results = [activity.dipoles() if return_as_dipoles else activity.estimate(bool(pick_ori))]
@@ -140,7 +127,8 @@ def rvm_covariance(
         model = head_model(inst.info, forward, noise_cov, loose, rank)
         root, samples = _whitened_root(inst, model)
     noise = _check_alpha(alpha, getattr(inst, "nave", 1))
-    whitened = _support(model, _fit(model, root, noise, model.orientations, Newton(), None))[2]
+    fit = _fit(model, root * np.sqrt(root.shape[1]), noise, model.orientations, Newton(), False)
+    whitened = _support(model, fit)[2]
     matrix = model.colorer @ whitened @ model.colorer.T
     return mne.Covariance((matrix + matrix.T) / 2, model.names, [], deepcopy(model.projs), samples)
 
@@ -170,28 +158,19 @@ def _check_alpha(alpha: float | None, averages: float) -> float:
 
 
 def _fit(
-    model: HeadModel,
-    root: np.ndarray,
-    noise: float,
-    size: int,
-    solver: Newton,
-    independent: float | None,
+    model: HeadModel, data: np.ndarray, noise: float, size: int, solver: Newton, prune: bool
 ) -> Fit:
-    """Fit a root of the whitened covariance, and prune if told the independent samples."""
-    if not np.isfinite(root).all():
+    """Fit whitened data."""
+    if not np.isfinite(data).all():
         raise ValueError("the data must be finite on its good channels")
-    if root.shape[1] > len(root):
-        root = np.linalg.qr(root.T).R.T
-    columns = min(len(root), _COLUMNS) if root.shape[1] <= _COLUMNS else len(root)
-    double = bool(np.sum(root**2) > _SINGLE_POWER * noise or np.less(solver.tol, _SINGLE_TOL))
-    # A reflection keeps a diagonal root from passing for a bare covariance.
-    data = np.pad(root, ((0, 0), (0, columns - root.shape[1])))[:, ::-1] * np.sqrt(columns)
+    power = np.sum(data**2) / data.shape[1]
+    double = bool(power > _SINGLE_POWER * noise or np.less(solver.tol, _SINGLE_TOL))
 
     @picks_precision
     def solve() -> Fit:
         inputs = check_inputs(model.dictionary(), data, noise, Blocks(size))
-        inputs = replace(inputs, independence=(independent or columns) / columns)
-        return fit_inputs(inputs, solver, None, independent is not None, stacklevel=7)
+        # This data is never a covariance by mistake, even if it is square and symmetric.
+        return fit_inputs(replace(inputs, is_square=False), solver, None, prune, stacklevel=7)
 
     # Where single precision is sure to fall short, this spares compiling it.
     with jax.enable_x64(double):
@@ -209,20 +188,3 @@ def _support(model: HeadModel, fit: Fit) -> tuple[np.ndarray, np.ndarray, np.nda
     atoms = model.dictionary(columns)
     weighted = atoms * gamma[columns]
     return columns, weighted, weighted @ atoms.T + float(fit.noise) * np.eye(len(atoms))
-
-
-def _independent_samples(model: HeadModel, data: np.ndarray) -> float:
-    """How many independent samples would estimate a source's variance as well as ``data`` does.
-
-    It is measured along lead fields, where the brain's own slow background lies.
-    """
-    samples = data.shape[1]
-    probes = np.linspace(0, len(model.weights) - 1, _PROBES).astype(int)
-    data = model.dictionary(probes).T @ data
-    norms = np.linalg.norm(data, axis=1, keepdims=True)
-    rows = data / np.where(norms > 0, norms, 1)
-    spectrum = np.mean(np.abs(np.fft.rfft(rows, 2 * samples)) ** 2, axis=0)
-    lags = np.fft.irfft(spectrum)[:samples]
-    pairs = samples - np.arange(samples)
-    correlations = lags / pairs / (lags[0] / samples or 1)
-    return max(1.0, samples**2 / max(samples, 2 * np.sum(pairs * correlations**2) - samples))

@@ -1,36 +1,30 @@
-"""The evidence: cost = log|Σ| + tr(Σ⁻¹ S), and its gradient s − q, over every block.
+"""The evidence: cost = log|Σ| + tr(Σ⁻¹ S), and its gradient s − q, over every block."""
 
-Σ⁻¹ is never formed. Everything is a sum of squares in the *frame* T that whitens Σ, which loses
-half as many digits at high SNR.
-"""
-
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsbl.linalg import Whitener, abs2, adjoint, eigh, gram, matmul, safe_divide
-from jaxsbl.model.frames import View, view_in, whiten_model
+from jaxsbl.linalg import abs2, adjoint, eigh, gram, matmul, safe_divide
+from jaxsbl.model.dictionary import Dictionary
+from jaxsbl.model.factors import Factor
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.model.tiling import needs_tiles, over_tiles
 
 
 class Evidence(NamedTuple):
-    """The evidence at one point."""
+    """The evidence at one point. A block that the solver may not use has a q of 0."""
 
-    view: View
-    """In the frame of Σ."""
-    cost: Array
     s: Array
-    """tr(Φ_bᴴ Σ⁻¹ Φ_b), of shape (blocks,)."""
+    """tr(Φ_bᴴ Σ⁻¹ Φ_b C), of shape (blocks,)."""
     q: Array
-    """tr(Φ_bᴴ Σ⁻¹ S Σ⁻¹ Φ_b), of shape (blocks,)."""
-
-    @property
-    def frame(self) -> Array:
-        """T, with T Σ Tᴴ = I."""
-        return self.view.frame
+    """tr(Φ_bᴴ Σ⁻¹ S Σ⁻¹ Φ_b C), of shape (blocks,)."""
+    cost: Array
+    factor: Factor
+    """Of Σ."""
+    whitened: Problem
+    """The problem with its atoms and its data whitened by Σ."""
 
     @property
     def ratio(self) -> Array:
@@ -38,12 +32,15 @@ class Evidence(NamedTuple):
         return safe_divide(self.q, self.s)
 
 
-def evaluate(problem: Problem, parameters: Parameters, view: View | None = None) -> Evidence:
-    """The evidence at ``parameters``. A loop, which needs no derivative, passes the view of Σ."""
-    whitener = whiten_model(problem, parameters) if view is None else view.whitener
-    view = view_in(problem, whitener.matrix) if view is None else view
-    s, q = scan(view.of(problem), parameters.rho)
-    return Evidence(view, cost_of(problem, parameters, whitener), s, q)
+def evaluate(problem: Problem, parameters: Parameters, factor: Factor) -> Evidence:
+    """The evidence at ``parameters``, whose Σ has the given factor."""
+    whitened = factor.whitened(problem)
+    if not problem.dictionary.is_large:
+        # A solver's step will use some of the whitened atoms again.
+        dictionary = whitened.dictionary.holding(whitened.dictionary.columns())
+        whitened = replace(whitened, dictionary=dictionary)
+    s, q = scan(whitened, parameters)
+    return Evidence(s, q, cost_of(problem, parameters, factor), factor, whitened)
 
 
 def in_support(gamma: Array, s: Array, q: Array) -> Array:
@@ -61,37 +58,57 @@ def optimality(gamma: Array, s: Array, q: Array) -> Array:
     return jnp.maximum(violation, imbalance)
 
 
-def cost_of(problem: Problem, parameters: Parameters, whitener: Whitener) -> Array:
-    """The cost over the measured directions, given the whitener of Σ."""
-    unmeasured = (problem.sensors - problem.rank) * jnp.log(parameters.noise)
-    misfit = jnp.sum(abs2(matmul(whitener.matrix, problem.data)))
-    return jnp.sum(whitener.log_det - unmeasured) + misfit
+def cost_of(problem: Problem, parameters: Parameters, factor: Factor) -> Array:
+    """The cost over the measured directions."""
+    logs = jnp.log(problem.variances(parameters.noise))
+    noise_alone = _directions_less_rows(problem, logs.shape[1]) * logs
+    return factor.log_det.sum() + noise_alone.sum() + abs2(factor.whiten(problem.data)).sum()
 
 
-def _traces(problem: Problem, rho: Array | None) -> tuple[Array, Array]:
-    return whitened_traces(problem, problem.columns(None, rho), problem.data)
+def noise_traces(problem: Problem, parameters: Parameters, factor: Factor) -> tuple[Array, Array]:
+    """s and q for each level of the noise, which enters Σ much as a block's γ does."""
+    variances, to_levels = jax.vjp(problem.variances, parameters.noise)
+    s = problem.measured * factor.inverse_diagonal()
+    q = abs2(factor.solved(factor.whiten(problem.data))).sum(axis=-1)
+    if variances.shape[1] == 1:
+        unlisted = problem.rank - problem.measured.sum(axis=-1)
+        s = s.sum(axis=-1, keepdims=True) + unlisted[:, None] / variances
+        q = q.sum(axis=-1, keepdims=True)
+    return to_levels(s)[0], to_levels(q)[0]
+
+
+def _directions_less_rows(problem: Problem, variances: int) -> Array:
+    """For each variance, the measured directions that have it, less the rows of Σ that do."""
+    if variances == 1:
+        return (problem.rank - problem.sensors)[:, None]
+    return problem.measured.astype(problem.rank.dtype) - 1
 
 
 def whitened_traces(problem: Problem, columns: Array, data: Array) -> tuple[Array, Array]:
-    """s and q, from columns and data that are already whitened by Σ."""
+    """s and q, from `Problem.columns` and data that are whitened by Σ."""
     return problem.per_block(abs2(columns)), problem.per_block(abs2(matmul(adjoint(data), columns)))
 
 
+def _traces(whitened: Problem, parameters: Parameters) -> tuple[Array, Array]:
+    return whitened_traces(whitened, whitened.columns(parameters), whitened.data)
+
+
 @jax.custom_jvp
-def scan(problem: Problem, rho: Array | None) -> tuple[Array, Array]:
+def scan(whitened: Problem, parameters: Parameters) -> tuple[Array, Array]:
     """s and q over every block of a problem that is whitened by Σ."""
-    if not needs_tiles(problem):
-        return _traces(problem, rho)
+    if not whitened.dictionary.needs_tiles or whitened.dictionary.whitener is None:
+        return _traces(whitened, parameters)
 
     # Where the whitened S is diagonal, s and q are two sums of the same squares: one product.
-    powers, axes = eigh(gram(problem.data))
+    powers, axes = eigh(gram(whitened.data))
     weights = jnp.stack([jnp.ones_like(powers), jnp.maximum(powers, 0)]).reshape(2, -1)
 
-    def scan_tile(tile: Problem, _: Array) -> Array:
-        sums = matmul(weights, abs2(tile.columns(None, rho)).reshape(weights.shape[1], -1))
+    def scan_tile(tile: Dictionary, _: Array) -> Array:
+        squares = abs2(replace(whitened, dictionary=tile).columns(parameters))
+        sums = matmul(weights, squares.reshape(weights.shape[1], -1))
         return sums.reshape(2, tile.blocks, tile.size).sum(axis=-1)
 
-    s, q = over_tiles(scan_tile, problem.whitened(adjoint(axes)))
+    s, q = whitened.dictionary.mapped(adjoint(axes)).over_tiles(scan_tile)
     return s, q
 
 

@@ -1,7 +1,7 @@
 """What users pass, checked for shape and brought to one layout. `scaling` checks the values."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -11,13 +11,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsbl.linalg import is_traced
 from jaxsbl.model.arrays import as_array, as_given, cast_to, is_complex, working_dtype
-from jaxsbl.model.masks import Measured, remove_unmeasured, restore
+from jaxsbl.model.masks import filled, find_measured, zeroed
+from jaxsbl.model.noises import Noise, ScaledNoise, WhiteNoise
+from jaxsbl.model.parts import STATIC, pytree
 from jaxsbl.model.precision import is_single
-from jaxsbl.model.priors import Blocks
+from jaxsbl.model.priors import Prior
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True)
 class Covariance:
     """A covariance matrix in place of snapshots.
@@ -27,39 +30,57 @@ class Covariance:
     matrix
         S = Y Yᴴ / n, of shape (sensors, sensors) or (bins, sensors, sensors).
     snapshots
-        The number n of independent snapshots behind it. Only judgements of significance use it:
-        estimating the noise, pruning, and counting sources.
+        The number n of independent snapshots behind it, which may be traced. Only judgements of
+        significance use it: estimating the noise, pruning, and counting sources.
     """
 
     matrix: ArrayLike
-    snapshots: float = field(metadata={"static": True})
+    snapshots: ArrayLike
 
     def __post_init__(self) -> None:
-        if not isinstance(self.snapshots, Real) or not 1 <= self.snapshots < math.inf:
+        if is_traced(self.snapshots):
+            return
+        count = np.asarray(self.snapshots)
+        if count.dtype.kind not in "iuf" or not np.all((count >= 1) & (count < math.inf)):
             raise ValueError(f"snapshots must be a number of at least 1, not {self.snapshots!r}")
+
+    def tree_flatten(self) -> tuple[tuple, None]:
+        snapshots = self.snapshots
+        if isinstance(snapshots, Real) and hasattr(self.matrix, "shape"):
+            # With a count for each matrix, vmap can map over a stack of them.
+            snapshots = np.full(self.matrix.shape[:-2], snapshots, float)
+        return (self.matrix, snapshots), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: tuple) -> "Covariance":
+        # JAX puts placeholders in the leaves, which the checks above would refuse.
+        covariance = object.__new__(cls)
+        vars(covariance).update(zip(("matrix", "snapshots"), leaves, strict=True))
+        return covariance
 
 
 Data = ArrayLike | Covariance
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Inputs:
     """A user's arguments as arrays. Only the dictionary is not yet in the working dtype."""
 
     dictionary: Array
     data: Array
     noise: Array | None
-    rho: Array | None
-    """None where the atoms of a block are known, before compiling, to be uncorrelated."""
-    size: int = field(metadata={"static": True})
-    snapshots: float = field(metadata={"static": True})
-    is_covariance: bool = field(metadata={"static": True})
-    learn_rho: bool = field(metadata={"static": True})
-    independence: float | Array = 1.0
-    """Independent snapshots over ``snapshots``. A new value does not compile again."""
-    measured: Measured = field(default_factory=Measured)
-    is_stored_single: bool = field(default=False, metadata={"static": True})
+    """The given noise, or the shape of one whose level is estimated."""
+    noise_model: Noise
+    prior: Prior
+    measured: Any
+    """Which sensors were measured."""
+    counts: Array
+    """The columns of data that S averages, the independent snapshots, and the blocks."""
+    is_noise_given: bool = field(metadata=STATIC)
+    is_covariance: bool = field(metadata=STATIC)
+    is_square: bool = field(metadata=STATIC)
+    """Whether the snapshots have the shape of a covariance, and so may be one by mistake."""
+    is_stored_single: bool = field(metadata=STATIC)
     """Whether the user's own data has only single precision, however it has been widened since."""
 
     @property
@@ -68,7 +89,17 @@ class Inputs:
 
     @property
     def blocks(self) -> int:
-        return self.dictionary.shape[-1] // self.size
+        return self.dictionary.shape[-1] // self.prior.size
+
+    @property
+    def width(self) -> int:
+        """The columns of the data."""
+        return self.data.size // math.prod(self.dictionary.shape[:-1])
+
+    def noise_shape(self, dimensions: int) -> tuple[int, ...]:
+        """The shape of a fitted noise with so many dimensions."""
+        sensors = self.dictionary.shape[-2]
+        return (*self.bin_shape, sensors, sensors)[:dimensions]
 
     @property
     def real_dtype(self) -> np.dtype:
@@ -118,21 +149,6 @@ class Inputs:
         """Undo `add_bins`."""
         return array if self.bin_shape else array[0]
 
-    def restore_noise(self, noise: Array) -> Array:
-        """A noise with a bins axis, as the user gave it: with any sensors that were masked."""
-        noise, (kept, _, whole) = self.drop_bins(noise), self.measured
-        if whole is None:
-            return noise
-        sensor_axes = range(len(self.bin_shape), noise.ndim)
-        for axis in sensor_axes:
-            noise = restore(noise, kept, axis)
-        kept = kept if len(sensor_axes) == 1 else kept & kept[:, None]
-        return jnp.where(kept, noise, whole.astype(noise.dtype))
-
-
-# Learning ρ starts here, between independent and strongly correlated.
-_FIRST_RHO = 0.5
-
 
 def check_dictionary(dictionary: ArrayLike) -> Array:
     """The dictionary as an array, with all its digits and any mask."""
@@ -146,45 +162,74 @@ def check_dictionary(dictionary: ArrayLike) -> Array:
 
 
 def check_inputs(
-    dictionary: ArrayLike, data: Data, noise: ArrayLike | None, prior: Blocks | None
+    dictionary: ArrayLike, data: Data, noise: ArrayLike | Noise | None, prior: Prior | None
 ) -> Inputs:
     """Gather the arguments that the public functions share, raising for any wrong shape."""
     atoms = check_dictionary(dictionary)
-    prior = Blocks(1) if prior is None else prior
-    if not isinstance(prior, Blocks):
-        raise ValueError(f"prior must be None or Blocks(size, rho), not {prior!r}")
-    if atoms.shape[-1] % prior.size:
-        raise ValueError(
-            f"the atoms of a dictionary of shape {atoms.shape} do not split into blocks of "
-            f"{prior.size}"
-        )
+    prior = _check_prior(atoms.shape, prior)
     samples, is_covariance = check_data(atoms.shape, data), isinstance(data, Covariance)
+    is_noise_given = not (noise is None or isinstance(noise, Noise))
+    model = noise if isinstance(noise, Noise) else WhiteNoise()
+    if isinstance(noise, Noise):
+        noise = noise.shape if isinstance(noise, ScaledNoise) else None
+        model = model if noise is None else replace(model, shape=None)  # type: ignore[call-arg]
     level = None if noise is None else check_noise(atoms.shape, noise)
     is_stored_single = samples.dtype.char in "efF"
-    atoms, samples, level, measured = remove_unmeasured(
-        atoms, samples, level, atoms.ndim - 2, is_covariance
-    )
-    atoms, samples = as_array("dictionary", atoms), as_array("data", samples)
-    level = None if level is None else as_array("noise", level)
-    columns = samples.size // math.prod(atoms.shape[:-1])
 
+    measured = find_measured(atoms, samples, level, is_covariance)
+    rows = atoms.ndim - 2
+    atoms = as_array("dictionary", zeroed(atoms, measured.sensors, rows))
+    sensor_axes = range(rows, rows + 1 + is_covariance)
+    samples = as_array("data", zeroed(samples, measured.sensors, *sensor_axes))
+    level = None if level is None else as_array("noise", filled(level, np.nan))
+    prior, model = jax.tree.map(lambda x: as_array("a prior or noise's field", x), (prior, model))
     dtype = working_dtype(atoms, samples)
-    if level is not None and is_complex(level):
+    if any(map(is_complex, jax.tree.leaves((level, prior)))):
         dtype = jnp.promote_types(dtype, jnp.complex64)
     real = np.finfo(dtype).dtype
-    rho = _check_rho(prior)
+
+    def in_precision(array: Array) -> Array:
+        return cast_to(array, dtype if is_complex(array) else real)
+
+    sensors, width = atoms.shape[-2], samples.size // math.prod(atoms.shape[:-1])
+    columns = width if measured.snapshots is None else measured.snapshots.sum()
+    snapshots = data.snapshots if isinstance(data, Covariance) else columns
+    xp: Any = jnp if is_traced(snapshots) else np
+    counts = [columns, xp.min(xp.asarray(snapshots)), atoms.shape[-1] // prior.size]
     return Inputs(
         dictionary=atoms,
         data=cast_to(samples, dtype),
-        noise=None if level is None else cast_to(level, dtype if is_complex(level) else real),
-        rho=None if rho is None else cast_to(rho, real),
-        size=int(prior.size),
-        snapshots=data.snapshots if isinstance(data, Covariance) else columns,
+        noise=None if level is None else in_precision(level),
+        noise_model=jax.tree.map(lambda x: in_precision(x) if _is_inexact(x) else x, model),
+        prior=jax.tree.map(in_precision, prior),
+        measured=np.ones(sensors, bool) if measured.sensors is None else measured.sensors,
+        counts=xp.array(counts, real),
+        is_noise_given=is_noise_given,
         is_covariance=is_covariance,
-        learn_rho=prior.rho is None and rho is not None,
-        measured=measured,
+        is_square=not is_covariance and sensors == width > 1,
         is_stored_single=is_stored_single,
     )
+
+
+def _is_inexact(array: Array) -> bool:
+    return array.dtype.kind in "fc"
+
+
+def _check_prior(shape: tuple[int, ...], prior: Prior | None) -> Prior:
+    prior = Prior(1) if prior is None else prior
+    if not isinstance(prior, Prior):
+        raise ValueError(f"prior must be None, Blocks(size, rho) or another Prior, not {prior!r}")
+    if shape[-1] % prior.size:
+        raise ValueError(
+            f"the atoms of a dictionary of shape {shape} do not split into blocks of {prior.size}"
+        )
+    return prior.checked()
+
+
+def require_known(name: str, inputs: Inputs) -> None:
+    """Raise if the noise or the prior has unknowns, which the function ``name`` cannot find."""
+    if not inputs.is_noise_given or inputs.prior.unknowns() is not None:
+        raise ValueError(f"{name} needs values for noise and rho: only fit estimates them")
 
 
 def check_data(shape: tuple[int, ...], data: Data) -> Any:
@@ -231,14 +276,3 @@ def check_noise(shape: tuple[int, ...], noise: ArrayLike) -> Array:
     if is_complex(array) and array.shape != allowed[-1]:
         raise ValueError(f"noise variances must be real, not {array.dtype}")
     return array
-
-
-def _check_rho(prior: Blocks) -> Array | None:
-    if prior.rho is None:
-        return None if prior.size == 1 else as_array("rho", _FIRST_RHO)
-    if isinstance(prior.rho, Real) and prior.rho == 0:
-        return None
-    rho = as_array("rho", prior.rho)
-    if rho.shape or is_complex(rho):
-        raise ValueError(f"rho must be one real number, not {rho.dtype} with shape {rho.shape}")
-    return rho

@@ -11,70 +11,74 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg import abs2, adjoint, matmul, safe_divide
+from jaxsbl.linalg import abs2, adjoint, largest, matmul, safe_divide
 from jaxsbl.model.problem import Problem
-from jaxsbl.model.whitening import whiten
 
 # Single precision cannot cancel the mean of a feature that varies by less than this share of it.
 _LEAST_VARIATION = 3e-3
 
 
-def find_constants(dictionary: Array) -> tuple[Array | None, Array]:
-    """`Problem.constants`, and whether there is one beside an atom that is very nearly constant.
+def with_constants(problem: Problem, measured: Array) -> tuple[Problem, Array]:
+    """The problem with `Dictionary.constants`, and whether one has a very nearly constant partner.
 
     The constant steering vector of an array's broadside is a direction like any other, so only a
-    real dictionary has an intercept.
+    real dictionary has an intercept. ``measured`` marks the user's sensors.
     """
-    if jnp.iscomplexobj(dictionary) or dictionary.shape[1] == 1:
-        return None, jnp.array(False)
-    atoms = lax.stop_gradient(dictionary)
+    atoms = lax.stop_gradient(problem.dictionary.matrix)
+    if jnp.iscomplexobj(atoms):
+        return problem, jnp.array(False)
+    rows = largest(measured, min(3, len(measured)))
 
     def compare_all_rows() -> tuple[Array, Array]:
         values = atoms.astype(jnp.result_type(atoms, float))
-        size = jnp.abs(values[:, 0]).min(axis=0)
-        variation = jnp.abs(values - values[:, :1]).max(axis=(0, 1))
+        first = values[:, rows[:1]]
+        size = jnp.abs(first).min(axis=(0, 1))
+        variation = jnp.where(measured[:, None], jnp.abs(values - first), 0).max(axis=(0, 1))
         constants = (variation == 0) & (size > 0)
         nearly = (variation > 0) & (variation < _LEAST_VARIATION * size)
         return constants, constants.any() & nearly.any()
 
     # Three rows rule out most dictionaries, which spares a pass over a large one.
-    first, middle, last = atoms[0, 0], atoms[0, atoms.shape[1] // 2], atoms[0, -1]
-    alike = (first != 0) & (first == middle) & (first == last)
-    return lax.cond(alike.any(), compare_all_rows, lambda: (alike, alike.any()))
+    some = atoms[0, rows]
+    alike = jnp.all((some == some[0]) & (some != 0), axis=0) & measured[rows].all()
+    constants, barely_varies = lax.cond(alike.any(), compare_all_rows, lambda: (alike, False))
+    dictionary = replace(problem.dictionary, constants=constants)
+    return replace(problem, dictionary=dictionary), barely_varies
 
 
 def centred(problem: Problem, columns: Array) -> Array:
     """Whitened columns, less their parts along the intercept if there is one."""
-    if problem.constants is None:
+    if problem.dictionary.constants is None:
         return columns
-    intercept = whiten(problem.whitener, _intercept(problem))
-    return columns - intercept * matmul(_averager(intercept), columns)
+    intercept, averager = _intercept(problem)
+    return columns - intercept * matmul(averager, columns)
 
 
 def about_intercept(problem: Problem, start: Callable[[Problem], Array]) -> Array:
     """The γ that ``start`` gives the centred problem, with the means in the intercept's."""
-    if problem.constants is None:
+    constants = problem.dictionary.constants
+    if constants is None:
         return start(problem)
-    atom = _intercept(problem)
-    averager = _averager(whiten(problem.whitener, atom))
-    atom_means = problem.columns(averager, None)
-    dictionary = jnp.where(problem.constants, 0, problem.dictionary - atom * atom_means)
-    data = centred(problem, problem.data)
-    gamma = start(replace(problem, dictionary=dictionary, data=data, constants=None))
+    intercept, averager = _intercept(problem)
+    joined = problem.joined()
+    means = matmul(averager, joined)
+    columns, data = jnp.split(joined - intercept * means, [len(constants)], axis=-1)
+    dictionary = problem.dictionary.holding(jnp.where(constants, 0, columns))
+    gamma = start(replace(problem, dictionary=dictionary, data=data))
 
     # The variance of the mean that the atoms bring, and the square of the data's own.
-    brought = jnp.sum(gamma * problem.per_block(abs2(atom_means)))
-    needed = (brought + jnp.sum(abs2(matmul(averager, problem.data)))) / len(data)
-    return gamma.at[problem.constants.argmax() // problem.size].add(needed)
+    variances = jnp.pad(problem.per_atom(gamma), (0, data.shape[-1]), constant_values=1)
+    needed = jnp.sum(variances * abs2(means)) / problem.bins
+    return gamma.at[constants.argmax() // problem.size].add(needed)
 
 
-def _intercept(problem: Problem) -> Array:
-    """The first constant atom, or else zeros, of shape (bins, sensors, 1)."""
-    assert problem.constants is not None
-    first = jnp.take(problem.dictionary, problem.constants.argmax(keepdims=True), 2, mode="clip")
-    return (first * problem.constants.any()).astype(problem.data.dtype)
+def _intercept(problem: Problem) -> tuple[Array, Array]:
+    """The first constant atom, whitened, and the row that gives the multiple of it in a column.
 
-
-def _averager(intercept: Array) -> Array:
-    """The row that takes a whitened column to its mean: the multiple of the intercept in it."""
-    return safe_divide(adjoint(intercept), abs2(intercept).sum(axis=1, keepdims=True))
+    Without a constant atom, both are zeros.
+    """
+    constants = problem.dictionary.constants
+    assert constants is not None
+    first = replace(problem.dictionary, size=1).take(constants.argmax(keepdims=True))
+    intercept = first.columns() * constants.any()
+    return intercept, safe_divide(adjoint(intercept), abs2(intercept).sum(axis=1, keepdims=True))

@@ -1,33 +1,16 @@
-"""Masked arrays. A sensor or a snapshot that is masked throughout counts as not measured.
-
-Those are removed before anything is computed, so the values under a mask are never read, and the
-answer is that of the smaller problem. Results get their places back.
-"""
+"""Masked arrays. A sensor or a snapshot that is masked throughout counts as not measured."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-
-from jaxsbl.model.arrays import as_array
 
 
 class Measured(NamedTuple):
     """Which sensors and which snapshots were measured, as boolean vectors. None stands for all."""
 
-    sensors: Any = None
-    snapshots: Any = None
-    noise: Array | None = None
-    """The user's noise for every sensor, if some were removed from it."""
-
-
-def restore(array: Array, kept: Array | None, axis: int) -> Array:
-    """Undo `keep` along one axis, with zeros in the places that were removed."""
-    if kept is None:
-        return array
-    places = jnp.where(kept, jnp.cumsum(kept) - 1, len(kept))
-    return jnp.take(array, places, axis, mode="fill", fill_value=0)
+    sensors: np.ndarray | None = None
+    snapshots: np.ndarray | None = None
 
 
 def keep(array: Any, kept: np.ndarray | None, *axes: int) -> Any:
@@ -37,9 +20,18 @@ def keep(array: Any, kept: np.ndarray | None, *axes: int) -> Any:
     return array
 
 
-def filled(array: Any) -> Any:
-    """The array, with zeros for any masked entries."""
-    return array.filled(0) if np.ma.is_masked(array) else array
+def filled(array: Any, value: float = 0) -> Any:
+    """The array, with ``value`` for any masked entries."""
+    return np.where(array.mask, value, array.data) if np.ma.is_masked(array) else array
+
+
+def zeroed(array: Any, kept: np.ndarray | None, *axes: int) -> Any:
+    """The array, with zeros under its mask and in the places of the axes that are not ``kept``."""
+    array = filled(array)
+    xp: Any = np if isinstance(array, np.ndarray) else jnp
+    for axis in () if kept is None else axes:
+        array = xp.where(np.reshape(kept, (-1, *[1] * (array.ndim - axis - 1))), array, 0)
+    return array
 
 
 def unmasked_along(array: Any, axis: int) -> np.ndarray | None:
@@ -50,30 +42,26 @@ def unmasked_along(array: Any, axis: int) -> np.ndarray | None:
     return ~masked if masked.any() else None
 
 
-def remove_unmeasured(
-    dictionary: Any, data: Any, noise: Any, bin_axes: int, is_covariance: bool
-) -> tuple[Any, Any, Any, Measured]:
-    """The three arrays, whose shapes agree, without what the dictionary or the data masks."""
-    if not any(map(np.ma.is_masked, (dictionary, data))):
-        return dictionary, data, noise, Measured()
-    rows, columns = bin_axes, bin_axes + 1
+def find_measured(dictionary: Any, data: Any, noise: Any, is_covariance: bool) -> Measured:
+    """What the dictionary and the data leave unmasked. Any other mask raises ``ValueError``."""
+    if not any(map(np.ma.is_masked, (dictionary, data, noise))):
+        return Measured()
+    rows, columns = dictionary.ndim - 2, dictionary.ndim - 1
     marked = [kept for x in (dictionary, data) if (kept := unmasked_along(x, rows)) is not None]
     sensors = np.all(marked, axis=0) if marked else None
-    dictionary = keep(dictionary, sensors, rows)
     data = keep(data, sensors, *((rows, columns) if is_covariance else (rows,)))
     if not data.size:
         raise ValueError("every sensor is masked, so nothing was measured")
     snapshots = None if is_covariance or data.ndim == columns else unmasked_along(data, columns)
-    data = keep(data, snapshots, columns)
-    for name, array in ("dictionary", dictionary), ("data", data):
-        if np.ma.is_masked(array) or not array.size:
+    remaining = {
+        "dictionary": keep(dictionary, sensors, rows),
+        "data": keep(data, snapshots, columns),
+        "noise": keep(noise, sensors, *range(rows, np.ndim(noise))),
+    }
+    for name, array in remaining.items():
+        if np.ma.is_masked(array):
             raise ValueError(
-                f"the mask of the {name} must cover whole sensors or whole snapshots, in every "
-                "bin, and leave some of each"
+                f"the mask of the {name} must cover whole sensors or whole snapshots of the data, "
+                "in every bin, and leave some of each"
             )
-
-    if sensors is None or noise is None or noise.ndim <= bin_axes:
-        return dictionary, data, noise, Measured(sensors, snapshots)
-    whole = np.ma.filled(noise * 1.0, np.nan) if np.ma.is_masked(noise) else noise
-    measured = Measured(sensors, snapshots, as_array("noise", whole))
-    return dictionary, data, keep(noise, sensors, *range(rows, noise.ndim)), measured
+    return Measured(sensors, snapshots)

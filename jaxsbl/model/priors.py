@@ -1,19 +1,81 @@
-"""The prior on the amplitudes: blocks of atoms that share a variance."""
+"""Priors on the amplitudes: block b of adjacent atoms has the prior N(0, γ_b C)."""
 
-from dataclasses import dataclass, field
-from numbers import Integral
+from dataclasses import field
+from numbers import Integral, Real
+from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import epsilon, matmul
+from jaxsbl.linalg import correlation_spectrum, epsilon, follow_root, matmul
+from jaxsbl.model.arrays import as_array, is_complex
+from jaxsbl.model.parts import STATIC, Part, pytree
+from jaxsbl.model.whitening import is_covariance
+
+LARGEST_UNKNOWN = 0.9999
+"""A prior's unknowns are learned between 0 and this."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Blocks:
+@pytree
+class Prior(Part):
+    """Blocks of ``size`` uncorrelated atoms, and the base of every other prior.
+
+    To add one, subclass this, decorate it with `pytree`, and write `correlation`. If that has
+    unknowns for `fit` to learn, write `unknowns` too. Other fields must be numbers or arrays.
+    """
+
+    size: int = field(metadata=STATIC)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.size, Integral) or self.size < 1:
+            raise ValueError(f"size must be a positive integer, not {self.size!r}")
+
+    def unknowns(self) -> ArrayLike | None:
+        """The starting values of what is learned, each in [0, 1); None if nothing is."""
+        return None
+
+    def correlation(self, unknowns: Any) -> Array | None:
+        """C, of shape (size, size), positive semidefinite. None stands for the identity."""
+        return None
+
+    def root(self, unknowns: Any) -> Array | None:
+        """A matrix L with L Lᴴ = C."""
+        matrix = self.correlation(unknowns)
+        return None if matrix is None else follow_root(correlation_spectrum(matrix).root(), matrix)
+
+    def report(self, unknowns: Any) -> ArrayLike:
+        """`Fit.rho`, from which ``Blocks(size, rho)`` must give the same C."""
+        matrix = self.correlation(unknowns)
+        return 0.0 if matrix is None else matrix
+
+    def checked(self) -> "Prior":
+        """The prior to compile, after raising ``ValueError`` for any wrong shape."""
+        return self
+
+    def is_valid(self, unknowns: Any) -> ArrayLike:
+        """Whether the values make a prior."""
+        matrix = self.correlation(unknowns)
+        if matrix is not None and matrix.shape != (self.size, self.size):
+            raise ValueError(
+                f"the correlation of blocks of {self.size} must have shape "
+                f"{(self.size, self.size)}, not {matrix.shape}"
+            )
+        return matrix is None or is_covariance(matrix, correlation_spectrum(matrix))
+
+
+@pytree
+class _KnownCorrelation(Prior):
+    matrix: Array
+
+    def correlation(self, unknowns: None) -> Array:
+        return self.matrix
+
+
+@pytree
+class Blocks(Prior):
     """Adjacent atoms that are switched on together: block b has the prior N(0, γ_b C).
 
     Parameters
@@ -22,40 +84,58 @@ class Blocks:
         Atoms in each block.
     rho
         The correlation ρ of neighbours within a block, in [0, 1], so that C_ij = ρ^|i − j|.
-        ``None`` learns it.
+        ``None`` learns it. A positive semidefinite matrix of shape (size, size) is C itself.
     """
 
-    size: int = field(metadata={"static": True})
     rho: ArrayLike | None = 0.0
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.size, Integral) or self.size < 1:
-            raise ValueError(f"size must be a positive integer, not {self.size!r}")
+    def unknowns(self) -> float | None:
+        # Learning starts between independent and strongly correlated.
+        return 0.5 if self.rho is None else None
+
+    def correlation(self, unknowns: Any) -> Array | None:
+        if self.size == 1:
+            return None
+        lags = np.abs(np.subtract.outer(*[np.arange(self.size, dtype=np.int32)] * 2))
+        # The second derivative of 0⁰ would be NaN.
+        return jnp.where(lags == 0, 1, self.report(unknowns) ** np.maximum(lags, 1))
+
+    def root(self, unknowns: Any) -> Array | None:
+        """The Cholesky factor of C, in closed form."""
+        if self.size == 1:
+            return None
+        # Its derivative is infinite at ρ = 1, though C's is not, so stay one rounding below.
+        rho = self.report(unknowns)
+        rho -= lax.stop_gradient(jnp.maximum(rho - (1 - epsilon(rho) / 2), 0))
+        innovations = jnp.where(np.arange(self.size) == 0, 1, jnp.sqrt((1 - rho) * (1 + rho)))
+        return jnp.tril(jnp.asarray(Blocks(self.size, None).correlation(rho))) * innovations
+
+    def report(self, unknowns: Any) -> Any:
+        """ρ."""
+        return unknowns if self.rho is None else self.rho
+
+    def checked(self) -> Prior:
+        if self.rho is None:
+            return Prior(1) if self.size == 1 else self
+        if isinstance(self.rho, Real) and self.rho == 0:
+            return Prior(self.size)
+        rho = as_array("rho", self.rho)
+        if rho.shape == (self.size, self.size):
+            return _KnownCorrelation(self.size, rho)
+        if rho.shape or is_complex(rho):
+            raise ValueError(
+                f"rho must be one real number or a matrix of shape {(self.size, self.size)}, not "
+                f"{rho.dtype} with shape {rho.shape}"
+            )
+        return Blocks(self.size, rho)
+
+    def is_valid(self, unknowns: Any) -> Array:
+        rho = self.report(unknowns)
+        return (rho >= 0) & (rho <= 1)
 
 
-def correlation(size: int, rho: Array) -> Array:
-    """C, of shape (size, size)."""
-    # Unlike rho ** lag, a running product has a finite derivative at 0.
-    position = jnp.arange(size)
-    powers = jnp.cumprod(jnp.where(position == 0, 1, rho))
-    return powers[jnp.abs(position[:, None] - position)]
-
-
-def correlation_derivatives(size: int, rho: Array) -> tuple[Array, Array]:
-    """The first and second derivatives of C in ρ."""
-    position = jnp.arange(size, dtype=rho.dtype)
-    lag = jnp.abs(position[:, None] - position)
-    return lag * rho ** jnp.maximum(lag - 1, 0), lag * (lag - 1) * rho ** jnp.maximum(lag - 2, 0)
-
-
-def correlation_root(size: int, rho: Array) -> Array:
-    """The Cholesky factor of C, in closed form."""
-    # Its derivative is infinite at ρ = 1, though C's is not, so stay one rounding below.
-    rho = rho - lax.stop_gradient(jnp.maximum(rho - (1 - epsilon(rho) / 2), 0))
-    innovations = jnp.where(jnp.arange(size) == 0, 1, jnp.sqrt((1 - rho) * (1 + rho)))
-    return jnp.tril(correlation(size, rho)) * innovations
-
-
-def mix_blocks(columns: Array, matrix: Array) -> Array:
-    """Multiply each block of columns by one (size, size) matrix, on the right."""
+def mix_blocks(columns: Array, matrix: Array | None) -> Array:
+    """Multiply each block of columns on the right by one matrix, of which None is the identity."""
+    if matrix is None:
+        return columns
     return matmul(columns.reshape(-1, len(matrix)), matrix).reshape(columns.shape)

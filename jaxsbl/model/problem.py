@@ -1,93 +1,89 @@
-"""The problem as the solvers see it: free of units, with white noise and few columns of data."""
+"""The problem as the solvers see it: free of units, whitened, and with few columns of data."""
 
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import field, replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxsbl.linalg import abs2, adjoint, column_sums, coordinates, identity_like, matmul
-from jaxsbl.model.priors import correlation_root, mix_blocks
-from jaxsbl.model.whitening import whiten
+from jaxsbl.model.dictionary import Dictionary
+from jaxsbl.model.noises import Noise
+from jaxsbl.model.parts import STATIC, pytree
+from jaxsbl.model.priors import Prior, mix_blocks
 
 
 class Parameters(NamedTuple):
-    """What Σ = noise I + Σ_b γ_b Φ_b C(ρ) Φ_bᴴ depends on."""
+    """What Σ = noise + Σ_b γ_b Φ_b C Φ_bᴴ depends on."""
 
     gamma: Array
     """Of shape (blocks,)."""
     noise: Array
-    """Of shape (bins,)."""
-    rho: Array | None
-    """None where C = I."""
+    """The levels of the noise model: one for each bin, unless the user chose a `Noise`."""
+    prior: Array | None
+    """The unknowns of the prior, if it has any."""
 
     def take(self, blocks: Array) -> "Parameters":
         """The parameters of `Problem.take`."""
         return self._replace(gamma=self.gamma[blocks])
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+def is_tall(rows: int, columns: int) -> bool:
+    """Whether a QR factorisation, which leaves as many rows as columns, saves enough of them."""
+    return 4 * columns <= 3 * rows
+
+
+@pytree
 class Problem:
-    """A dictionary and its data.
+    """A dictionary, a prior, a noise model, and their data."""
 
-    The dictionary is whitened only as its columns are used. That spares a copy of the one large
-    array, and lets a batch of trials share it whatever their noise.
-    """
-
-    dictionary: Array
-    """Of shape (bins, sensors, atoms): the user's own, unless shortened or projected."""
-    whitener: Array
-    """Takes the dictionary to the frame of ``data``: (bins, sensors, sensors), or its diagonal."""
+    dictionary: Dictionary
+    prior: Prior
+    noise: Noise
     data: Array
     """A root of the whitened S, no wider than it is tall; for a posterior, the snapshots."""
-    size: int = field(metadata={"static": True})
-    snapshots: float = field(metadata={"static": True})
-    resolution: float = field(metadata={"static": True})
+    measured: Array
+    """Which rows were measured, of shape (bins, sensors). The others hold zeros."""
+    rank: Array
+    """The number of measured directions in each bin, of which `shortened` lists only some."""
+    snapshots: Array
+    """The number of independent snapshots."""
+    choices: Array
+    """The number of blocks that the user gave, whatever has been padded or taken since."""
+    resolution: float = field(metadata=STATIC)
     """The least noise that the precision resolves, as a share of the data's power."""
-    learn_rho: bool = field(default=False, metadata={"static": True})
-    learn_noise: bool = field(default=False, metadata={"static": True})
-    independence: float | Array = 1.0
-    unlisted: float | Array = 0.0
-    """Measured directions that have no row, because neither an atom nor the data enters them."""
-    constants: Array | None = None
-    """Which atoms the user gave as constant over the sensors, like a regression's intercept."""
+    capacity: int | None = field(default=None, metadata=STATIC)
+    """The most blocks for which Σ is factored in support space. None chooses sensor space."""
     stop: Array | None = None
     """The flag that ends the solvers' loops when their caller is interrupted."""
 
     @property
+    def bins(self) -> int:
+        return len(self.data)
+
+    @property
     def sensors(self) -> int:
-        return self.dictionary.shape[1]
+        return self.data.shape[1]
 
     @property
     def blocks(self) -> int:
-        return self.dictionary.shape[2] // self.size
+        return self.dictionary.blocks
 
     @property
-    def is_complex(self) -> bool:
-        return jnp.iscomplexobj(self.data)
+    def size(self) -> int:
+        """Atoms in a block."""
+        return self.dictionary.size
 
     @property
-    def nats(self) -> float | Array:
+    def nats(self) -> Array:
         """The log-evidence that one unit of cost is worth."""
-        return self.independence * self.snapshots / (1 if self.is_complex else 2)
+        return self.snapshots / (1 if jnp.iscomplexobj(self.data) else 2)
 
     @property
     def identity(self) -> Array:
-        """The frame of the data itself."""
+        """Of shape (bins, sensors, sensors)."""
         return identity_like(self.data)
-
-    @property
-    def measured(self) -> Array:
-        """Which rows were measured, of shape (bins, sensors)."""
-        return jnp.any(jnp.atleast_3d(self.whitener) != 0, axis=-1)
-
-    @property
-    def rank(self) -> Array:
-        """The number of measured directions in each bin."""
-        return jnp.sum(self.measured, axis=-1, dtype=self.data.real.dtype) + self.unlisted
 
     @property
     def power(self) -> Array:
@@ -96,24 +92,37 @@ class Problem:
 
     @property
     def least_noise(self) -> Array:
-        """The noise below which rounding in the data would spoil q/s."""
+        """The variance in each bin below which rounding in the data would spoil q/s."""
         return self.resolution * self.power
 
-    def resolved(self, noise: Array, otherwise: Array) -> Array:
-        """An estimate of the noise, kept in range. A bin without data takes ``otherwise``."""
-        return jnp.where(self.power > 0, jnp.maximum(noise, self.least_noise), otherwise)
+    @property
+    def has_white_noise(self) -> bool:
+        """Whether the noise model gives every sensor the same variance, so that rows may mix."""
+        powers = jax.ShapeDtypeStruct(self.measured.shape, self.rank.dtype)
+        variances = jax.eval_shape(lambda x: self.noise.variances(self.noise.levels(x)), powers)
+        return variances.shape[-1:] in ((), (1,))
 
-    def transform(self, frame: Array) -> Array:
-        """The map from the user's sensors to ``frame``."""
-        if self.whitener.ndim == 2:
-            return frame * self.whitener[:, None]
-        return matmul(frame, self.whitener)
+    def variances(self, levels: Array) -> Array:
+        """The noise's variances, of shape (bins, sensors), or (bins, 1) if it is white."""
+        variances = jnp.atleast_2d(self.noise.variances(levels))
+        return jnp.broadcast_to(variances, (self.bins, variances.shape[1]))
 
-    def columns(self, frame: Array | None, rho: Array | None) -> Array:
-        """The whitened atoms, in ``frame`` if given, with a root of C folded in so that C = I."""
-        atoms = self.dictionary.astype(self.data.dtype)
-        columns = whiten(self.whitener if frame is None else self.transform(frame), atoms)
-        return columns if rho is None else mix_blocks(columns, correlation_root(self.size, rho))
+    def levels_at(self, share: Array | float) -> Array:
+        """The levels at which the noise is a share, in each bin, of the data's own variances."""
+        variances = jnp.where(self.power > 0, self.power / jnp.maximum(self.rank, 1), 1)[:, None]
+        if not self.has_white_noise:
+            variances = jnp.where(self.measured, abs2(self.data).sum(axis=-1), variances)
+        scaled = jnp.reshape(share, (-1, 1)) * variances
+        return self.noise.levels(jnp.broadcast_to(scaled, self.measured.shape))
+
+    @property
+    def least_levels(self) -> Array:
+        """The levels of `least_noise`."""
+        return self.levels_at(self.resolution * jnp.maximum(self.rank, 1))
+
+    def columns(self, parameters: Parameters) -> Array:
+        """The whitened atoms, times a root of C, so that the amplitudes are uncorrelated."""
+        return mix_blocks(self.dictionary.columns(), self.prior.root(parameters.prior))
 
     def per_atom(self, values: Array) -> Array:
         """Repeat a value of each block for its atoms."""
@@ -123,49 +132,31 @@ class Problem:
         """Sum an array of shape (bins, rows, atoms) over all but the blocks."""
         return column_sums(values).sum(axis=0).reshape(-1, self.size).sum(axis=1)
 
-    def atoms_of(self, blocks: Array) -> Array:
-        """The indices of the atoms in the listed blocks."""
-        return (blocks[:, None] * self.size + jnp.arange(self.size)).ravel()
-
     def take(self, blocks: Array) -> "Problem":
         """The problem with only the listed blocks."""
-        atoms = self.atoms_of(blocks)
-        take = partial(jnp.take, indices=atoms, axis=-1, mode="clip")
-        dictionary, constants = jax.tree.map(take, (self.dictionary, self.constants))
-        return replace(self, dictionary=dictionary, constants=constants)
+        return replace(self, dictionary=self.dictionary.take(blocks))
 
-    def slice(self, start: Array, blocks: int) -> "Problem":
-        """The problem with only a run of blocks."""
-        run = lax.dynamic_slice_in_dim(self.dictionary, start * self.size, blocks * self.size, 2)
-        return replace(self, dictionary=run, constants=None)
-
-    def mask(self, keep: Array) -> "Problem":
-        """The problem with zeros in place of the blocks that are not kept."""
-        return replace(self, dictionary=jnp.where(self.per_atom(keep), self.dictionary, 0))
+    def mapped(self, rows: Array) -> "Problem":
+        """The problem with its dictionary and its data multiplied on the left by ``rows``."""
+        return replace(self, dictionary=self.dictionary.mapped(rows), data=matmul(rows, self.data))
 
     def shortened(self) -> "Problem":
         """The same evidence on fewer rows, if the atoms and the data span far from all of them."""
-        if 4 * (self.dictionary.shape[2] + self.data.shape[2]) > 3 * self.sensors:
+        spanned = self.blocks * self.size + self.data.shape[2]
+        if not is_tall(self.sensors, spanned) or not self.has_white_noise:
             return self
         return self.with_rows(coordinates(self.joined()))
 
     def projected(self, basis: Array) -> "Problem":
         """The problem without the parts of its atoms that lie outside orthonormal columns."""
-        both = [self.columns(adjoint(basis), None), matmul(adjoint(basis), self.data)]
-        return self.with_rows(jnp.concatenate(both, axis=-1))
+        return self.with_rows(self.mapped(adjoint(basis)).joined())
 
     def joined(self) -> Array:
         """The whitened atoms, and then the data."""
-        return jnp.concatenate([self.columns(None, None), self.data], axis=-1)
+        return jnp.concatenate([self.dictionary.columns(), self.data], axis=-1)
 
     def with_rows(self, joined: Array) -> "Problem":
-        """The problem whose `joined` is given."""
-        dictionary, data = jnp.split(joined, self.dictionary.shape[2:], axis=-1)
-        whitener = jnp.broadcast_to(jnp.sign(self.rank)[:, None], joined.shape[:2])
-        unlisted = self.rank - whitener.sum(axis=-1)
-        return replace(self, dictionary=dictionary, whitener=whitener, data=data, unlisted=unlisted)
-
-    def whitened(self, frame: Array) -> "Problem":
-        """The problem in γ alone whose unit noise is the covariance that ``frame`` whitens."""
-        whitener, data = self.transform(frame), matmul(frame, self.data)
-        return replace(self, whitener=whitener, data=data, learn_rho=False, learn_noise=False)
+        """The problem whose `joined` is given. Its noise must be white."""
+        columns, data = jnp.split(joined, [self.blocks * self.size], axis=-1)
+        dictionary, measured = self.dictionary.holding(columns), jnp.ones(data.shape[:2], bool)
+        return replace(self, dictionary=dictionary, data=data, measured=measured)

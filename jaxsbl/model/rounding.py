@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsbl.linalg import abs2, column_sums, diagonal, epsilon
+from jaxsbl.model.factors import SensorFactor
 from jaxsbl.model.problem import Problem
 from jaxsbl.model.scaling import Scaled, Units, in_range
 from jaxsbl.model.status import LOST, Status, first_fault, rounding_status
@@ -18,12 +19,12 @@ _WEAKEST = 1e-4
 _APART = 100
 
 
-def check_noise_level(scaled: Scaled, frame: Array | None = None) -> Scaled:
-    """Check the noise against the data's power, and against Σ's if given the frame of Σ."""
+def check_noise_level(scaled: Scaled, factor: SensorFactor | None = None) -> Scaled:
+    """Check the noise against the data's power, and against Σ's if given its factor."""
     power, noise = scaled.problem.power, scaled.parameters.noise
-    if frame is not None:
-        # The frame is triangular, so its diagonal gives the pivots of Σ.
-        power = jnp.maximum(power, diagonal(frame).min(axis=-1) ** -2)
+    if factor is not None:
+        # The diagonal of the triangular T gives the pivots of Σ.
+        power = jnp.maximum(power, diagonal(factor.matrix).min(axis=-1) ** -2)
     status = rounding_status(epsilon(noise) * jnp.sqrt(power / noise))
     return scaled.refuse_if(status != 0, status)
 
@@ -52,11 +53,11 @@ def _block_powers(problem: Problem, gamma: Array, noise: Array, units: Units) ->
     """Each block's part of tr Σ in each bin, or zeros if all are sure to be harmlessly small."""
     # Each sensor's rounding is its own, so only the lengths of the whitener's columns count.
     unit = units.data / units.source
-    squares = abs2(unit * problem.whitener)
+    squares = abs2(unit * jnp.asarray(problem.dictionary.whitener))
     gains = jnp.sqrt(squares.sum(axis=1) if squares.ndim == 3 else squares)
 
     def exact() -> Array:
-        strengths = column_sums(abs2(gains[..., None] / unit * problem.dictionary))
+        strengths = column_sums(abs2(gains[..., None] / unit * problem.dictionary.matrix))
         return gamma * strengths.reshape(len(noise), problem.blocks, -1).sum(axis=-1)
 
     # That takes a pass over the dictionary. No entry exceeds its unit, and that often settles it.

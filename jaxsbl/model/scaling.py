@@ -1,10 +1,11 @@
 """From a user's arrays to a `Problem` with entries near 1, and from its answer back."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -19,6 +20,7 @@ from jaxsbl.linalg import (
     identity_like,
     shard_automatically,
 )
+from jaxsbl.model.dictionary import Dictionary
 from jaxsbl.model.inputs import Inputs
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
@@ -53,19 +55,23 @@ class Units(NamedTuple):
     def user_gamma(self, gamma: Array) -> Array:
         return gamma * self.source * self.source
 
-    def user_noise(self, level: Array) -> Array:
-        level = jnp.expand_dims(level, tuple(range(1, self.noise.ndim)))
+    def user_noise(self, variances: Array) -> Array:
+        """From `Problem.variances`, in the form that `fit` takes, with a bins axis."""
+        if variances.shape[1] > 1:
+            return variances * self.noise[:, None] * self.data * self.data
+        level = jnp.expand_dims(variances[:, 0], tuple(range(1, self.noise.ndim)))
         return level * self.noise * self.data * self.data
 
     def user_cost(self, cost: Array, problem: Problem) -> Array:
         return cost + jnp.sum(self.log_det + 2 * problem.rank * jnp.log(self.data))
 
-    def can_express(self, parameters: Parameters, s: Array) -> Array:
+    def can_express(self, gamma: Array, s: Array, variances: Array) -> Array:
         """Whether the noise and every γ that matters stay within the dtype in the user's units."""
-        gamma, noise = self.user_gamma(parameters.gamma), self.user_noise(parameters.noise)
+        negligible = gamma * s < _NEGLIGIBLE
+        gamma, noise = self.user_gamma(gamma), self.user_noise(variances)
         noise = jnp.abs(noise).reshape(len(noise), -1).max(axis=1)
         unmeasured = jnp.all(self.noise.reshape(len(noise), -1) == 0, axis=1)
-        negligible = (parameters.gamma * s < _NEGLIGIBLE) & jnp.isfinite(gamma)
+        negligible &= jnp.isfinite(gamma)
         return jnp.all(in_range(gamma) | negligible) & jnp.all(in_range(noise) | unmeasured)
 
 
@@ -92,60 +98,89 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
     """Scale and whiten. Without ``gamma`` it is 0, and without a noise all the data is noise."""
     inputs, gamma = jax.tree.map(shard_automatically, (inputs, gamma))
     gamma = jnp.zeros(inputs.blocks, inputs.real_dtype) if gamma is None else gamma
-    # Many snapshots are read once, and their root stands for them in the checks.
+    (columns, snapshots, choices), noise = inputs.counts, _measured_noise(inputs)
     samples = inputs.add_bins(inputs.data)
     samples = samples.reshape(*samples.shape[:2], -1)
+    # Many snapshots are read once, and their root stands for them in the checks.
     wide = samples.shape[2] > samples.shape[1]
-    summary = compress(samples) / inputs.snapshots**0.5 if wide else samples
-    data_finite, noise_finite = _is_finite(summary), _is_finite(inputs.noise)
-    rho_valid = inputs.rho is None or (inputs.rho >= 0) & (inputs.rho <= 1)
+    summary = compress(samples) / jnp.sqrt(columns) if wide else samples
+    data_finite, noise_finite = _is_finite(summary), _is_finite(noise)
+    unknowns = jax.tree.map(partial(jnp.asarray, dtype=gamma.dtype), inputs.prior.unknowns())
+    prior_valid = inputs.prior.is_valid(unknowns)
     gamma_valid = jnp.all(jnp.isfinite(gamma) & (gamma >= 0))
     # An invalid trial becomes a harmless one, or its NaN would reach the gradient of a whole batch.
-    inputs = replace(
-        inputs,
-        # XLA would take seconds to fold the sums over a dictionary that is a constant.
-        dictionary=lax.optimization_barrier(inputs.dictionary),
-        noise=None if inputs.noise is None else jnp.where(noise_finite, inputs.noise, 1),
-    )
     samples, summary = (jnp.where(data_finite, x, 0) for x in (samples, summary))
-    rho = None if inputs.rho is None or inputs.size == 1 else jnp.where(rho_valid, inputs.rho, 0)
+    noise = None if noise is None else jnp.where(noise_finite, noise, 1)
+    prior = jax.tree.map(lambda x: jnp.where(prior_valid, x, 0), inputs.prior)
+    # XLA would take seconds to fold the sums over a dictionary that is a constant.
+    atoms = inputs.add_bins(lax.optimization_barrier(inputs.dictionary))
 
-    atom_unit = _largest(inputs.dictionary).astype(inputs.real_dtype)
+    atom_unit = _largest(atoms).astype(inputs.real_dtype)
     data_unit = _largest(summary) ** (0.5 if inputs.is_covariance else 1)
-    if inputs.noise is not None:
-        data_unit = jnp.maximum(data_unit, jnp.sqrt(_largest(inputs.noise)))
+    if inputs.is_noise_given:
+        data_unit = jnp.maximum(data_unit, jnp.sqrt(_largest(noise)))
     atom_unit, data_unit = (jnp.where(unit == 0, 1, unit) for unit in (atom_unit, data_unit))
 
-    if wide:
-        covariance = gram(samples / data_unit) / inputs.snapshots
-        root, data_status = follow_root(summary / data_unit, covariance), first_fault()
+    samples /= data_unit
+    covariance_valid: ArrayLike = True
+    if inputs.is_covariance:
+        spectrum = correlation_spectrum(covariance := samples / data_unit)
+        root = follow_root(spectrum.root(), covariance)
+        covariance_valid = is_covariance(covariance, spectrum) & (snapshots >= 1)
+    elif wide:
+        root = follow_root(summary / data_unit, gram(samples) / columns)
     else:
-        root, data_status = _data_root(inputs, samples / data_unit, data_unit)
-    level, noise, whitener, noise_valid = _split_noise(inputs, data_unit, root)
-    units = Units(data_unit, data_unit / atom_unit, noise, whitener.log_det)
+        root = samples / jnp.sqrt(columns)
+
+    level, form, whitener, noise_valid = _split_noise(inputs, noise, data_unit, root)
+    units = Units(data_unit, data_unit / atom_unit, form, whitener.log_det)
+    data, measured = whiten(whitener.matrix, root), jnp.atleast_3d(whitener.matrix).any(axis=-1)
     problem = Problem(
-        dictionary=inputs.add_bins(inputs.dictionary),
-        whitener=whitener.matrix / atom_unit,
-        data=whiten(whitener.matrix, root),
-        size=inputs.size,
-        snapshots=inputs.snapshots,
+        dictionary=Dictionary(atoms, whitener.matrix / atom_unit, int(prior.size), data.dtype),
+        prior=prior,
+        noise=inputs.noise_model,
+        data=data,
+        measured=measured,
+        rank=measured.sum(axis=-1, dtype=gamma.dtype),
+        snapshots=lax.stop_gradient(snapshots),
+        choices=lax.stop_gradient(choices),
         resolution=inputs.resolution,
-        learn_rho=inputs.learn_rho,
-        independence=inputs.independence,
     )
     status = first_fault(
-        (~_is_finite(inputs.dictionary), Status.BAD_DICTIONARY),
+        (~_is_finite(atoms), Status.BAD_DICTIONARY),
         (~data_finite, Status.BAD_DATA),
-        (data_status != 0, data_status),
+        (jnp.logical_not(covariance_valid), Status.BAD_COVARIANCE),
+        (inputs.is_square and _is_hermitian(samples), Status.BARE_COVARIANCE),
         (~(noise_finite & noise_valid), Status.BAD_NOISE),
-        (jnp.logical_not(rho_valid), Status.BAD_RHO),
+        (jnp.logical_not(prior_valid), Status.BAD_RHO),
         (~gamma_valid, Status.BAD_GAMMA),
     )
     gamma = units.scale_gamma(jnp.where(gamma_valid, gamma, 0))
-    return Scaled(problem, Parameters(gamma, level, rho), units, status)
+    levels = level if inputs.is_noise_given else problem.levels_at(1.0)
+    return Scaled(problem, Parameters(gamma, levels, unknowns), units, status)
 
 
-def _largest(array: Array) -> Array:
+def user_noise(inputs: Inputs, units: Units, variances: Array) -> Array:
+    """`Fit.noise`. The entries of sensors that were not measured are as the user gave them."""
+    noise = inputs.drop_bins(units.user_noise(variances))
+    if not inputs.is_noise_given:
+        return noise
+    return jnp.where(_is_noise_measured(inputs), noise, jnp.asarray(inputs.noise))
+
+
+def _is_noise_measured(inputs: Inputs) -> ArrayLike:
+    """Which entries of the given noise, or of its shape, concern only measured sensors."""
+    sensor_axes = np.ndim(inputs.noise) - len(inputs.bin_shape)
+    if sensor_axes < 1:
+        return True
+    return inputs.measured if sensor_axes == 1 else inputs.measured & inputs.measured[:, None]
+
+
+def _measured_noise(inputs: Inputs) -> Any:
+    return None if inputs.noise is None else jnp.where(_is_noise_measured(inputs), inputs.noise, 0)
+
+
+def _largest(array: Any) -> Array:
     """The largest real or imaginary part, which is quicker to find than the largest modulus."""
     array = lax.stop_gradient(array).astype(jnp.result_type(array, float))
     return jnp.maximum(jnp.abs(array.real), jnp.abs(array.imag)).max()
@@ -163,40 +198,40 @@ def _is_finite(array: Array | None) -> Array:
     return jnp.isfinite(jnp.sum(array, dtype=jnp.result_type(array, jnp.float32)))
 
 
-def _data_root(inputs: Inputs, samples: Array, unit: Array) -> tuple[Array, Array]:
-    """A root of S, from a covariance or few snapshots divided by ``unit``, and a status."""
-    if inputs.is_covariance:
-        covariance = samples / unit
-        spectrum = correlation_spectrum(covariance)
-        fault = ~is_covariance(covariance, spectrum), Status.BAD_COVARIANCE
-        return follow_root(spectrum.root(), covariance), first_fault(fault)
-
-    bare = jnp.array(False)
-    if samples.shape[1] == samples.shape[2] > 1:
-        bare = is_hermitian(samples, jnp.abs(samples).max()) & jnp.any(samples != 0)
-    return samples / inputs.snapshots**0.5, first_fault((bare, Status.BARE_COVARIANCE))
+def _is_hermitian(samples: Array) -> Array:
+    """Whether snapshots that were square before any padding are a covariance by mistake."""
+    square = samples[:, : samples.shape[2], : samples.shape[1]]
+    return is_hermitian(square, jnp.abs(square).max()) & jnp.any(square != 0)
 
 
-def _split_noise(inputs: Inputs, unit: Array, root: Array) -> tuple[Array, Array, Whitener, Array]:
+def _split_noise(
+    inputs: Inputs, noise: Array | None, unit: Array, root: Array
+) -> tuple[Array, Array, Whitener, Array]:
     """The noise as a level for each bin times a form, the form's whitener, and its validity."""
-    bins, sensors = root.shape[:2]
-    powers = jnp.sum(abs2(root), axis=-1)
+    powers, measured = jnp.sum(abs2(root), axis=-1), inputs.measured
     resolution = ZERO_NOISE * max(epsilon(root), inputs.resolution) * powers
-    noise = powers.mean(axis=-1) if inputs.noise is None else inputs.noise / unit / unit
+    level, has_size = jnp.ones_like(powers[:, 0]), jnp.array(True)
+    if noise is None:
+        # A bin with no data was not measured.
+        noise = jnp.sign(lax.stop_gradient(powers.sum(axis=-1)))
+    elif inputs.is_noise_given:
+        noise = noise / unit / unit
+    else:
+        has_size = _largest(noise) > 0
+        noise = noise / jnp.where(has_size, _largest(noise), 1)
 
     if inputs.noise is None or noise.ndim <= len(inputs.bin_shape):
         level = jnp.where(noise == 0, resolution.sum(axis=-1), noise)
-        # A bin with neither data nor noise was not measured.
-        form = (level != 0).astype(level.dtype)
-        whitener = whiten_variances(jnp.broadcast_to(form[:, None], (bins, sensors)))
-        return jnp.where(level > 0, level, 1), form, whitener, jnp.all(noise >= 0)
+        form = (level != 0).astype(level.dtype) if inputs.is_noise_given else level
+        whitener = whiten_variances(form[:, None] * measured)
+        return jnp.where(level > 0, level, 1), form, whitener, jnp.all(noise >= 0) & has_size
 
-    noise, level = inputs.add_bins(noise), jnp.ones(bins, powers.dtype)
+    noise, resolution = inputs.add_bins(noise), resolution * measured.sum()
     if noise.ndim == 2:
-        form = jnp.where(noise == 0, sensors * resolution, noise)
-        return level, form, whiten_variances(form), jnp.all(noise >= 0)
+        form = jnp.where(noise == 0, resolution, noise)
+        return level, form, whiten_variances(form), jnp.all(noise >= 0) & has_size
 
     silent = jnp.all(noise == 0, axis=(1, 2), keepdims=True)
-    form = noise + silent * sensors * resolution[..., None] * identity_like(noise)
-    spectrum = correlation_spectrum(form, stored_precision(lax.stop_gradient(inputs.noise)))
-    return level, form, whiten_covariance(form, spectrum), is_covariance(form, spectrum)
+    form = noise + silent * resolution[..., None] * identity_like(noise)
+    spectrum = correlation_spectrum(form, stored_precision(_measured_noise(inputs)))
+    return level, form, whiten_covariance(form, spectrum), is_covariance(form, spectrum) & has_size

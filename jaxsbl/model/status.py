@@ -70,7 +70,7 @@ _MESSAGES = {
         "also have been computed in 64 bits"
     ),
     Status.TOO_MANY_TO_PRUNE: (
-        "more blocks are significant than pruning holds, and the weakest were lost: use prune=False"
+        "this stored fit comes from a release whose pruning lost the weakest blocks: fit again"
     ),
     Status.TOO_MANY_SOURCES: (
         "more sources are significant than the result holds, so it has the strongest: raise "
@@ -93,9 +93,12 @@ _MESSAGES = {
     Status.BAD_COVARIANCE: "data: a Covariance must be Hermitian and positive semidefinite",
     Status.BAD_NOISE: (
         "noise must be finite, and either non-negative variances or a Hermitian positive "
-        "semidefinite covariance"
+        "semidefinite covariance; the shape of a ScaledNoise must also not be all zeros"
     ),
-    Status.BAD_RHO: "rho must lie in [0, 1], and be 0 for PCSBL: KCSBL handles correlated blocks",
+    Status.BAD_RHO: (
+        "rho must lie in [0, 1] or be a Hermitian positive semidefinite matrix, and be 0 for "
+        "PCSBL: KCSBL handles correlated blocks"
+    ),
     Status.BAD_GAMMA: "gamma (init, for a fit) must be finite and non-negative",
     Status.BAD_LOADING: "loading must be finite and non-negative",
     Status.BAD_SHARES: "shares must be positive and sum to 1",

@@ -66,7 +66,7 @@ def _null_basis(spectrum: Spectrum) -> Array:
 
 def stored_precision(matrix: Array) -> Array:
     """The relative error of the entries: that of float32 if they have passed through it."""
-    parts = jnp.stack([matrix.real, matrix.imag])
+    parts = lax.stop_gradient(jnp.stack([matrix.real, matrix.imag]))
     single = jnp.finfo(jnp.float32)
     rounded = jnp.all(lax.reduce_precision(parts, single.nexp, single.nmant) == parts)
     return jnp.where(rounded, float(single.eps), epsilon(matrix)).astype(parts.dtype)

@@ -1,9 +1,9 @@
 """What a solver is. To add one, subclass `Solver`, decorate it with `pytree`, write `update`."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import ClassVar, TypeVar, dataclass_transform
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +13,16 @@ from jax.typing import ArrayLike
 
 from jaxsbl.linalg import entry_point, is_traced, safe_divide
 from jaxsbl.model.evidence import Evidence, evaluate, scan
-from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
-from jaxsbl.model.intercept import about_intercept, find_constants
+from jaxsbl.model.factors import differentiable_factor
+from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs, require_known
+from jaxsbl.model.intercept import about_intercept, with_constants
+from jaxsbl.model.parts import Part, pytree
 from jaxsbl.model.precision import keep_double, picks_precision
-from jaxsbl.model.priors import Blocks
+from jaxsbl.model.priors import Prior
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.rounding import check_noise_level, check_range
 from jaxsbl.model.scaling import Scaled, scale
 from jaxsbl.model.status import blank_if, is_invalid, raise_if_direct
-
-T = TypeVar("T")
-
-
-@dataclass_transform(frozen_default=True)
-def pytree(cls: type[T]) -> type[T]:
-    """Make a class a frozen dataclass that passes through JAX's transformations."""
-    return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
 
 
 @pytree
@@ -51,7 +45,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Solver(ABC):
+class Solver(Part, ABC):
     """A rule that lowers the cost.
 
     Parameters
@@ -64,14 +58,14 @@ class Solver(ABC):
 
     tol: ArrayLike
     max_steps: ArrayLike
-    _kind: type | None = field(default=None, kw_only=True, repr=False, metadata={"static": True})
-    """JAX compares dataclass trees without their class, so a cache could run the wrong solver."""
 
-    updates_rho: ClassVar[bool] = False
-    """Whether `update` learns ρ. If not, the driver does."""
+    learns_prior: ClassVar[bool] = False
+    """Whether `update` learns the prior's unknowns. If not, the driver does."""
+    uses_pools: ClassVar[bool] = False
+    """Whether `update` may be given only the most promising blocks of a large dictionary."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_kind", type(self))
+        super().__post_init__()
         if isinstance(self.tol, Real) and not self.tol >= 0:
             raise ValueError(f"tol must not be negative, but is {self.tol!r}")
         steps = self.max_steps
@@ -82,15 +76,17 @@ class Solver(ABC):
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
         """One step from ``parameters``, at which the evidence is ``evidence``."""
 
-    def start(self, problem: Problem, parameters: Parameters, given: bool) -> Array:
-        """The first γ. The one in ``parameters`` is the user's if ``given``, and otherwise 0."""
-        if given:
-            return parameters.gamma
+    def start(self, problem: Problem, parameters: Parameters) -> Array:
+        """The first γ, unless the user gives one."""
 
-        def uniform(problem: Problem) -> Array:
-            return uniform_gamma(problem, parameters, scan(problem, parameters.rho)[0])
+        def uniform(centred: Problem) -> Array:
+            return uniform_gamma(centred, parameters, scan(centred, parameters)[0])
 
         return about_intercept(problem, uniform)
+
+    def adopts(self, problem: Problem, gamma: Array) -> ArrayLike:
+        """Whether to begin at the user's γ, and not at `start`."""
+        return True
 
     def admit(self, scaled: Scaled) -> Scaled:
         """Refuse a problem that this solver cannot take, by raising or by setting its status."""
@@ -102,13 +98,12 @@ class Solver(ABC):
         dictionary: ArrayLike,
         data: Data,
         noise: ArrayLike,
-        prior: Blocks | None = None,
+        prior: Prior | None = None,
         gamma: ArrayLike | None = None,
     ) -> State:
         """The state before the first step. The arguments are those of `jaxsbl.fit`."""
         inputs = check_inputs(dictionary, data, noise, prior)
-        if noise is None or inputs.learn_rho:
-            raise ValueError("init needs values for noise and rho: only fit estimates them")
+        require_known("init", inputs)
         state = _init(self, inputs, None if gamma is None else check_gamma("gamma", gamma, inputs))
         raise_if_direct(state, state.scaled.status)
         return state
@@ -123,22 +118,23 @@ class Solver(ABC):
     def _step(self, state: State) -> State:
         problem, parameters, units, _ = state.scaled
         parameters = parameters._replace(gamma=units.scale_gamma(state.gamma))
-        parameters = self.update(problem, parameters, evaluate(problem, parameters))
+        evidence = evaluate(problem, parameters, differentiable_factor(problem, parameters))
+        parameters = self.update(problem, parameters, evidence)
         return state.replace(gamma=units.user_gamma(parameters.gamma))
 
 
 @entry_point
 def _init(solver: Solver, inputs: Inputs, gamma: Array | None) -> State:
     scaled = scale(inputs, gamma)
-    constants, _ = find_constants(scaled.problem.dictionary)
+    scaled = scaled._replace(problem=with_constants(scaled.problem, inputs.measured)[0])
     scaled = check_noise_level(solver.admit(scaled.shortened()))
     if gamma is None:
-        problem = replace(scaled.problem, constants=constants)
-        first = solver.start(problem, scaled.parameters, False)
+        first = solver.start(scaled.problem, scaled.parameters)
         gamma, scaled = scaled.units.user_gamma(first), check_range(scaled, first)
     return State(blank_if(is_invalid(scaled.status), gamma), scaled)
 
 
 def uniform_gamma(problem: Problem, parameters: Parameters, strengths: Array) -> Array:
     """The γ at which blocks of the given squared norms explain equal shares of the data's power."""
-    return safe_divide(jnp.sum(problem.power + parameters.noise) / problem.blocks, strengths)
+    power = problem.power + problem.variances(parameters.noise).mean(axis=-1)
+    return safe_divide(power.sum(), jnp.count_nonzero(strengths) * strengths)

@@ -1,25 +1,31 @@
 """The loop that runs any solver until it converges."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, diagonal, epsilon, loop_until_stopped, safe_divide
-from jaxsbl.model.evidence import evaluate, optimality
-from jaxsbl.model.frames import View, refine_view, view_in
+from jaxsbl.linalg import branch, epsilon, loop_until_stopped
+from jaxsbl.model.evidence import evaluate, optimality, scan
+from jaxsbl.model.factors import Factor, first_factor
 from jaxsbl.model.precision import is_single
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
 from jaxsbl.solvers.base import Solver
+from jaxsbl.solvers.selection import choose_pool, is_outgrown, pool_size
 from jaxsbl.solvers.shared import step_shared
 
 _RUNNING = -1
+OUTGROWN = -2
+"""The status of a solution whose support has become too large for `Problem.capacity`."""
+
 # A model with this many times the data's power can fit it only by terms that cancel.
 _CANCELLING = 4
+_STEPS_PER_POOL = 20
 
 
 class Solution(NamedTuple):
@@ -33,19 +39,6 @@ class Solution(NamedTuple):
     steps: Array
     status: Array
 
-    @property
-    def ended(self) -> Array:
-        return self.status != _RUNNING
-
-    def at(self, parameters: Parameters, cost: Array, gap: Array, s: Array, q: Array) -> "Solution":
-        """The same run, with a new evaluation."""
-        return Solution(parameters, cost, gap, s, q, self.steps, self.status)
-
-    def take(self, blocks: Array) -> "Solution":
-        """The solution of `Problem.take`, if the blocks include the support."""
-        parameters = self.parameters.take(blocks)
-        return self._replace(parameters=parameters, s=self.s[blocks], q=self.q[blocks])
-
 
 def unsolved(start: Parameters) -> Solution:
     """A solution before its first evaluation."""
@@ -53,63 +46,183 @@ def unsolved(start: Parameters) -> Solution:
     return Solution(start, unknown, unknown, blank, blank, jnp.int32(0), jnp.int32(_RUNNING))
 
 
-def minimize(solver: Solver, problem: Problem, start: Parameters) -> Solution:
+class Task(NamedTuple):
+    """What one call of `minimize` is to do. A flag that is a Python bool traces only its side."""
+
+    start: Callable[[Problem, Parameters], Array]
+    """Gives the first γ, if ``restarts``."""
+    restarts: ArrayLike = True
+    keeps_support: ArrayLike = False
+    """Whether blocks whose first γ is 0 must stay at 0."""
+    learns_noise: ArrayLike = False
+    gives_up: Callable[[Solution], ArrayLike] = lambda _: False
+    """Whether to stop early, as if the steps had run out."""
+
+
+class Progress(NamedTuple):
+    """A solution, with the factor of its Σ."""
+
+    solution: Solution
+    factor: Factor
+
+
+def begin(problem: Problem, parameters: Parameters) -> Progress:
+    """What `minimize` starts from when there is no earlier result."""
+    return Progress(unsolved(parameters), first_factor(problem, not problem.dictionary.is_large))
+
+
+def minimize(solver: Solver, problem: Problem, task: Task, start: Progress) -> Progress:
     """Step until the optimality meets the tolerance, the steps run out, or nothing moves."""
-
-    def advance(carry: tuple[Solution, View]) -> tuple[Solution, View]:
-        solution, view = carry
-        parameters = solution.parameters
-        view = refine_view(problem, parameters, view)
-        exhausted = solution.steps >= solver.max_steps
-        shared_gap = jnp.zeros_like(solution.optimality)
-        if problem.learn_rho:
-            tol = jnp.where(exhausted | solver.updates_rho, jnp.inf, solver.tol)
-            parameters, view, shared_gap = step_shared(problem, parameters, view, tol)
-
-        evidence = evaluate(problem, parameters, view)
-        gap = jnp.maximum(optimality(parameters.gamma, evidence.s, evidence.q), shared_gap)
-        here = solution.at(parameters, evidence.cost, gap, evidence.s, evidence.q)
-        update = partial(solver.update, problem, parameters, evidence)
-        # The frame is triangular, so its diagonal gives the pivots of Σ.
-        pivots, powers = diagonal(view.frame) ** -2, abs2(problem.data).sum(axis=-1)
-        excess = safe_divide(pivots.max(axis=-1), powers.max(axis=-1))
-        rounding = cancellation(problem, excess, parameters.noise)
-        return step_unless_done(solver, solution, here, rounding, update), view
-
-    first = unsolved(start), view_in(problem)
-    return loop_until_stopped(problem.stop, lambda carry: ~carry[0].ended, advance, first)[0]
+    start = start._replace(solution=start.solution._replace(status=jnp.int32(_RUNNING)))
+    if solver.uses_pools and pool_size(problem) < problem.blocks:
+        return _over_pools(solver, problem, task, start)
+    return _iterate(solver, problem, None, task, start)
 
 
-def cancellation(problem: Problem, excess: Array, noise: Array) -> Array:
-    """The error in q/s where large γ cancel, so that tr Σ is ``excess`` times the data's power.
+def _iterate(
+    solver: Solver, problem: Problem, pool: Array | None, task: Task, start: Progress
+) -> Progress:
+    """`minimize` over the blocks of a pool, or over all of them."""
+    part, places = (problem, slice(None)) if pool is None else (problem.take(pool), pool)
+
+    def on_part(parameters: Parameters) -> Parameters:
+        return parameters._replace(gamma=parameters.gamma[places])
+
+    def spread(values: Array, others: Array) -> Array:
+        return values if pool is None else others.at[pool].set(values, unique_indices=True)
+
+    first = start.solution.parameters
+    empty = first._replace(gamma=jnp.zeros_like(first.gamma))
+    gamma = branch(
+        task.restarts,
+        lambda: spread(task.start(part, on_part(empty)), empty.gamma),
+        lambda: first.gamma,
+    )
+    allowed = (gamma[places] > 0) | jnp.logical_not(task.keeps_support)
+
+    def advance(state: Progress) -> Progress:
+        before = state.solution
+        exhausted = before.steps >= solver.max_steps
+        shared = step_shared(
+            problem,
+            before.parameters,
+            state.factor,
+            task.learns_noise,
+            not solver.learns_prior,
+            jnp.where(exhausted, jnp.inf, solver.tol),
+        )
+        parameters, local = shared.parameters, on_part(shared.parameters)
+        evidence = evaluate(part, local, shared.factor)
+        evidence = evidence._replace(q=evidence.q * allowed)
+        here = before._replace(
+            parameters=parameters,
+            cost=evidence.cost,
+            optimality=jnp.maximum(optimality(local.gamma, *evidence[:2]), shared.optimality),
+            s=spread(evidence.s, before.s),
+            q=spread(evidence.q, before.q),
+        )
+        exhausted |= task.gives_up(here)
+
+        def update() -> Parameters:
+            moved = solver.update(part, local, evidence)
+            gamma = jnp.where(allowed & (evidence.s > 0), moved.gamma, 0)
+            return moved._replace(gamma=spread(gamma, parameters.gamma))
+
+        moved = lax.cond((here.optimality > solver.tol) & ~exhausted, update, lambda: parameters)
+        rounding = _cancellation(problem, parameters, shared.factor)
+        status = _status(solver, problem, before, here.optimality, moved, exhausted, rounding)
+        steps = here.steps + (status == _RUNNING)
+        return Progress(here._replace(parameters=moved, steps=steps, status=status), shared.factor)
+
+    parameters = first._replace(gamma=gamma)
+    solution = start.solution._replace(parameters=parameters, optimality=unsolved(first).optimality)
+    return _while_running(problem, advance, start._replace(solution=solution))
+
+
+def _while_running(
+    problem: Problem, advance: Callable[[Progress], Progress], first: Progress
+) -> Progress:
+    return loop_until_stopped(problem.stop, lambda x: x.solution.status == _RUNNING, advance, first)
+
+
+def _cancellation(problem: Problem, parameters: Parameters, factor: Factor) -> Array:
+    """The error in q/s where large γ cancel, so that Σ has far more power than the data.
 
     It is 0 unless it is well beyond what `Problem.least_noise` allows for.
     """
+    excess, noise = factor.power_over_data(problem), problem.variances(parameters.noise).mean(-1)
     beyond = (excess > _CANCELLING) & (excess * problem.least_noise > 2 * noise)
     return jnp.max(beyond * epsilon(noise) * jnp.sqrt(excess * problem.power / noise))
 
 
-def step_unless_done(
+def _status(
     solver: Solver,
+    problem: Problem,
     before: Solution,
-    here: Solution,
+    gap: Array,
+    moved: Parameters,
+    exhausted: Array,
     rounding: Array,
-    update: Callable[[], Parameters],
-) -> Solution:
-    """Give a point that was just evaluated its status, and move it if that is still running."""
-    gap, exhausted = here.optimality, here.steps >= solver.max_steps
-    moved = lax.cond((gap > solver.tol) & ~exhausted, update, lambda: here.parameters)
+) -> Array:
+    """The status after a turn of the loop that found the optimality ``gap``."""
     stalled = jnp.all(ravel_pytree(moved)[0] == ravel_pytree(before.parameters)[0])
     wandering = (gap >= before.optimality) & (gap < 4 * rounding)
-    over = (gap <= solver.tol) | wandering | exhausted | stalled
-    status = first_fault(
-        (
-            (2 * rounding > solver.tol) & over,
-            Status.NEEDS_64_BITS if is_single(gap) else Status.STALLED,
-        ),
+    is_over = (gap <= solver.tol) | wandering | exhausted | stalled
+    too_coarse = Status.NEEDS_64_BITS if is_single(gap) else Status.STALLED
+    return first_fault(
+        (is_outgrown(problem, moved.gamma), OUTGROWN),
+        ((2 * rounding > solver.tol) & is_over, too_coarse),
         (gap <= solver.tol, Status.CONVERGED),
         (exhausted, Status.MAX_STEPS),
         (stalled | jnp.isnan(gap), Status.STALLED),
         (True, _RUNNING),
     )
-    return here._replace(parameters=moved, steps=here.steps + (status == _RUNNING), status=status)
+
+
+class _Pools(NamedTuple):
+    progress: Progress
+    pools: Array
+    """How many have been solved."""
+    moved: Array
+    """Whether the last took a step."""
+    done: Array
+
+
+def _over_pools(solver: Solver, problem: Problem, task: Task, start: Progress) -> Progress:
+    """Scan every block and solve for the most promising, until a scan finds nothing to change."""
+
+    def advance(state: _Pools) -> _Pools:
+        solution, factor = state.progress
+        gamma, is_first = solution.parameters.gamma, state.pools == 0
+        restarts = is_first & task.restarts
+        # A support that must be kept, and that the pool holds whole, needs no scan.
+        is_held = task.keeps_support & (jnp.count_nonzero(gamma) <= 3 * pool_size(problem) // 4)
+        s, q = lax.cond(
+            is_held & ~restarts,
+            lambda: (solution.s, solution.q),
+            lambda: scan(factor.whitened(problem), solution.parameters),
+        )
+        q *= (gamma > 0) | restarts | jnp.logical_not(task.keeps_support)
+        gap = jnp.maximum(optimality(gamma, s, q), solution.optimality)
+        status = first_fault(
+            (is_first, _RUNNING),
+            (solution.status == Status.NEEDS_64_BITS, Status.NEEDS_64_BITS),
+            (gap <= solver.tol, Status.CONVERGED),
+            ((solution.steps >= solver.max_steps) | task.gives_up(solution), Status.MAX_STEPS),
+            (jnp.isnan(gap) | (~state.moved & (state.pools > 1)), Status.STALLED),
+            (True, _RUNNING),
+        )
+        scanned = Progress(solution._replace(optimality=gap, s=s, q=q, status=status), factor)
+
+        def solve_pool() -> Progress:
+            limit = jnp.minimum(solver.max_steps, solution.steps + _STEPS_PER_POOL)
+            inner = replace(solver, tol=solver.tol / 2, max_steps=limit)
+            pool = choose_pool(problem, gamma, s, q)
+            return _iterate(inner, problem, pool, task._replace(restarts=restarts), scanned)
+
+        progress = lax.cond(status == _RUNNING, solve_pool, lambda: scanned)
+        moved = progress.solution.steps > solution.steps
+        return _Pools(progress, state.pools + 1, moved, status != _RUNNING)
+
+    first = _Pools(start, jnp.int32(0), jnp.array(True), jnp.array(False))
+    return loop_until_stopped(problem.stop, lambda state: ~state.done, advance, first).progress

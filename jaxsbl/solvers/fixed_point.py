@@ -6,8 +6,9 @@ from jax.typing import ArrayLike
 
 from jaxsbl.linalg import epsilon, safe_divide, safe_sqrt
 from jaxsbl.model.evidence import Evidence
+from jaxsbl.model.parts import pytree
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.solvers.base import Solver, pytree
+from jaxsbl.solvers.base import Solver
 
 
 @pytree
@@ -22,7 +23,7 @@ class EM(Solver):
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
         gamma = parameters.gamma
-        amplitudes = problem.size * len(problem.data)
+        amplitudes = problem.size * problem.bins
         # The E-step's moments, as means over the amplitudes of a block.
         mean_square = gamma * (gamma * evidence.q) / amplitudes
         variance = gamma * (1 - gamma * evidence.s / amplitudes)

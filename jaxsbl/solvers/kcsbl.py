@@ -14,11 +14,11 @@ from jax import Array, lax
 
 from jaxsbl.linalg import diagonal, inner, matmul
 from jaxsbl.model.evidence import Evidence
+from jaxsbl.model.parts import STATIC, pytree
+from jaxsbl.model.priors import LARGEST_UNKNOWN, Blocks, Prior
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Scaled
-from jaxsbl.solvers.base import pytree
 from jaxsbl.solvers.kalman import Covariances, smooth_covariances, smooth_means
-from jaxsbl.solvers.shared import LARGEST_RHO
 from jaxsbl.solvers.splitting import SplittingSolver, surplus
 
 _MOST_ENTRIES = 2**25
@@ -26,7 +26,7 @@ _BISECTIONS = 40
 
 
 class _Outer(NamedTuple):
-    """What inner steps share: the smoother's J_m and u_m, and the data in the frame of Σ."""
+    """What inner steps share: the smoother's J_m and u_m, and the data whitened by Σ."""
 
     information: Array
     observed: Array
@@ -59,9 +59,9 @@ class KCSBL(SplittingSolver):
         EM steps for each posterior of the split. With 1, a step equals one of `EM`.
     """
 
-    inner_steps: int = field(default=1, metadata={"static": True})
+    inner_steps: int = field(default=1, metadata=STATIC)
 
-    updates_rho: ClassVar[bool] = True
+    learns_prior: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,7 +70,9 @@ class KCSBL(SplittingSolver):
 
     def admit(self, scaled: Scaled) -> Scaled:
         problem = scaled.problem
-        entries = len(problem.data) * problem.size * problem.blocks**2
+        if type(problem.prior) not in (Prior, Blocks):
+            raise ValueError("KCSBL needs Blocks whose rho is one number or None: use Newton()")
+        entries = problem.bins * problem.size * problem.blocks**2
         if entries > _MOST_ENTRIES:
             raise ValueError(
                 f"KCSBL would hold arrays of {entries:,} entries for {problem.blocks:,} blocks of "
@@ -79,9 +81,9 @@ class KCSBL(SplittingSolver):
         return super().admit(scaled)
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
-        parts = self.split(problem, parameters, evidence.view)
-        outer = _Outer(parts.information, parts.observed, matmul(evidence.frame, problem.data))
-        rho = jnp.zeros_like(evidence.cost) if parameters.rho is None else parameters.rho
+        parts = self.split(problem, parameters, evidence)
+        outer = _Outer(parts.information, parts.observed, evidence.whitened.data)
+        rho = jnp.asarray(problem.prior.report(parameters.prior), evidence.cost.dtype)
 
         def inner_step(_: Array, moments: _Moments) -> _Moments:
             return _expect(outer, _maximise_gamma(moments), rho)
@@ -90,8 +92,8 @@ class KCSBL(SplittingSolver):
         if self.inner_steps > 1:
             moments = lax.fori_loop(1, self.inner_steps, inner_step, moments)
         gamma = _maximise_gamma(moments)
-        if problem.learn_rho:
-            parameters = parameters._replace(rho=_maximise_rho(moments, gamma, rho))
+        if parameters.prior is not None:
+            parameters = parameters._replace(prior=_maximise_rho(moments, gamma, rho))
         return parameters._replace(gamma=parameters.gamma * gamma)
 
 
@@ -151,4 +153,4 @@ def _maximise_rho(moments: _Moments, gamma: Array, rho: Array) -> Array:
         rising = r * (error - driving) + driving * (change * earlier - cross) > 0
         return ends.at[rising.astype(int)].set(r)
 
-    return lax.fori_loop(0, _BISECTIONS, halve, jnp.array([0, LARGEST_RHO], rho.dtype))[0]
+    return lax.fori_loop(0, _BISECTIONS, halve, jnp.array([0, LARGEST_UNKNOWN], rho.dtype))[0]

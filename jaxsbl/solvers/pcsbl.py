@@ -6,10 +6,10 @@ from jax import Array
 
 from jaxsbl.linalg import adjoint, gram, identity_like, invert_positive, matmul
 from jaxsbl.model.evidence import Evidence
+from jaxsbl.model.parts import pytree
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Scaled
 from jaxsbl.model.status import Status
-from jaxsbl.solvers.base import pytree
 from jaxsbl.solvers.splitting import Parts, SplittingSolver, surplus
 
 
@@ -27,16 +27,18 @@ class PCSBL(SplittingSolver):
     """
 
     def admit(self, scaled: Scaled) -> Scaled:
-        if scaled.problem.learn_rho:
+        problem, unknowns = scaled.problem, scaled.parameters.prior
+        if unknowns is not None:
             raise ValueError("PCSBL needs rho=0, not None: KCSBL and Newton learn it")
-        rho = scaled.parameters.rho
-        return super().admit(scaled).refuse_if(rho is not None and rho != 0, Status.BAD_RHO)
+        matrix = problem.prior.correlation(unknowns)
+        is_correlated = matrix is not None and jnp.any(matrix != identity_like(matrix))
+        return super().admit(scaled).refuse_if(is_correlated, Status.BAD_RHO)
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
-        parts = self.split(problem, parameters, evidence.view)
+        parts = self.split(problem, parameters, evidence)
         means = jax.vmap(_posterior_mean, in_axes=1, out_axes=1)(parts)
         # Over the prior of t_m, the variance of x_m and the square of its mean add up to 1.
-        added = surplus(means, means, matmul(evidence.frame, problem.data)) / len(means)
+        added = surplus(means, means, evidence.whitened.data) / len(means)
         return parameters._replace(gamma=parameters.gamma * jnp.maximum(1 + added.mean(axis=0), 0))
 
 

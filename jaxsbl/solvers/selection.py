@@ -1,23 +1,28 @@
 """Choosing the blocks that `Newton` works on. Sizes follow from shapes, so they are static."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 
+from jaxsbl.linalg import abs2, largest, safe_divide
 from jaxsbl.model.curvature import coherence
 from jaxsbl.model.evidence import Evidence
-from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.padding import nominal
+from jaxsbl.model.problem import Parameters, Problem, is_tall
 
 # Of two candidates more coherent than this, only the better enters.
 _TWINS = 0.8
 
-_RIDGE_ATOMS, _RIDGE_SNAPSHOTS = (16, 48, 144, 432), 16
+_SUPPORT_ATOMS, _SUPPORT_SNAPSHOTS = (16, 48, 144, 432), 16
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def working_size(problem: Problem) -> int:
     """Blocks in a working set: enough for a usual support, in a step that costs about as Σ does."""
-    sensors = problem.sensors
-    if problem.blocks * problem.size <= sensors:
+    if problem.capacity is not None:
+        return problem.capacity
+    sensors = nominal(problem.sensors)
+    if nominal(problem.blocks * problem.size) <= sensors:
         return problem.blocks
     atoms = max(min(max(2 * sensors, 24), 192), sensors)
     # A block of several atoms fills the sensors' space sooner.
@@ -28,38 +33,58 @@ def working_size(problem: Problem) -> int:
 def pool_size(problem: Problem) -> int:
     """Blocks in a pool: all of them, unless that saves most of the work of a scan."""
     pool = max(4096 // problem.size, 8 * working_size(problem))
-    return pool if problem.blocks > 2 * pool else problem.blocks
+    is_worthwhile = problem.dictionary.is_large and problem.capacity is None
+    return pool if is_worthwhile and problem.blocks > 2 * pool else problem.blocks
 
 
-def support_capacity(problem: Problem) -> int:
-    """Blocks that pruning and derivatives can hold at once."""
-    freedom = len(problem.data) * problem.sensors**2
+def derivative_size(problem: Problem) -> int:
+    """The most blocks in a support whose derivative can be taken."""
+    freedom = problem.bins * problem.sensors**2
     return min(problem.blocks, max(freedom, 16), 6 * working_size(problem))
 
 
-def ridge_sizes(problem: Problem) -> list[int]:
-    """Blocks in each of `ridge`'s working sets: none, for shapes whose support is seldom small."""
-    bins, sensors, atoms = problem.dictionary.shape
-    few = bins == 1 and atoms < 2 * sensors and problem.snapshots <= _RIDGE_SNAPSHOTS
-    sizes = [count // problem.size for count in _RIDGE_ATOMS if 3 * count <= sensors]
-    return [size for size in sizes if few and not problem.learn_rho and 8 <= size < problem.blocks]
+def capacities(shape: tuple[int, ...], size: int, snapshots: int) -> list[int]:
+    """The values of `Problem.capacity` to try in turn for a dictionary, before sensor space.
+
+    There are none for shapes whose support is seldom small.
+    """
+    sensors, atoms = map(nominal, shape[-2:])
+    is_square = atoms < 2 * sensors and not is_tall(shape[-2], shape[-1] + snapshots)
+    if not is_square or shape[:-2] not in ((), (1,)) or snapshots > _SUPPORT_SNAPSHOTS:
+        return []
+    # The smaller sizes would save little where reading the dictionary takes most of a step.
+    counts = [
+        n for n in _SUPPORT_ATOMS if sensors // 72 < n <= (sensors + 4) // 3 and n < atoms - 4
+    ]
+    return [count // size for count in counts if count >= 8 * size]
 
 
-def largest(values: Array, count: int) -> Array:
-    """The indices of the largest values, in descending order of value."""
-    return lax.top_k(values.astype(jnp.float32), count)[1]
+def is_outgrown(problem: Problem, gamma: Array) -> ArrayLike:
+    """Whether the support leaves `Problem.capacity` too little room for blocks to enter."""
+    return problem.capacity is not None and jnp.count_nonzero(gamma) > 7 * problem.capacity // 8
 
 
-def choose_pool(problem: Problem, gamma: Array, evidence: Evidence) -> Array:
+def spread_evenly(problem: Problem, count: int) -> Array:
+    """``count`` blocks from the first to the last, which repeat if there are not as many."""
+    last = jnp.minimum(problem.choices, problem.blocks) - 1
+    return jnp.round(jnp.linspace(0, last, count)).astype(jnp.int32)
+
+
+def scatter(problem: Problem, seed: ArrayLike = 0) -> Array:
+    """A number in [0, 1) for each block, such that the largest are spread evenly over them."""
+    return (jnp.arange(problem.blocks) + seed) * _GOLDEN_RATIO % 1
+
+
+def choose_pool(problem: Problem, gamma: Array, s: Array, q: Array) -> Array:
     """The support and the blocks with the highest q/s, ascending.
 
-    In a coherent dictionary those all crowd round the strongest source at first, so while there is
+    In a coherent dictionary those all lie round the strongest source at first, so while there is
     no support an even spread takes its place.
     """
-    size, ratio = pool_size(problem), evidence.ratio
-    spread = jnp.arange(problem.blocks) % (2 * problem.blocks // size + 1) == 0
-    if problem.constants is not None:
-        spread |= problem.constants.reshape(problem.blocks, -1).any(axis=1)
+    size, ratio = pool_size(problem), safe_divide(q, s)
+    spread = jnp.arange(problem.blocks) % (2 * nominal(problem.blocks) // size + 1) == 0
+    if problem.dictionary.constants is not None:
+        spread |= problem.dictionary.constants.reshape(problem.blocks, -1).any(axis=1)
     held = jnp.where(jnp.any(gamma > 0), gamma > 0, spread)
     # A support too large for the pool takes turns, least stationary first.
     urgency = jnp.where(jnp.count_nonzero(held) > 3 * size // 4, 1 + jnp.abs(ratio - 1), jnp.inf)
@@ -67,32 +92,42 @@ def choose_pool(problem: Problem, gamma: Array, evidence: Evidence) -> Array:
 
 
 def choose_working_set(problem: Problem, parameters: Parameters, evidence: Evidence) -> Array:
-    """The support, and the worst violators of which no two are near-parallel after whitening."""
+    """The support, and blocks whose q/s exceeds 1 and that are not all alike."""
+    if working_size(problem) == problem.blocks:
+        return jnp.arange(problem.blocks)
+    if problem.capacity is not None:
+        return _with_neighbours(problem, parameters.gamma, evidence)
     size, active, excess = working_size(problem), parameters.gamma > 0, evidence.ratio - 1
     candidates = largest(jnp.where(active, -jnp.inf, excess), min(2 * size, problem.blocks))
     entering = ~active[candidates] & (excess[candidates] > 0)
-    if problem.blocks > 2 * size:
-        columns = evidence.view.of(problem).take(candidates).columns(None, parameters.rho)
+    if nominal(problem.blocks * problem.size) > 2 * size * problem.size:
+        columns = evidence.whitened.take(candidates).columns(parameters)
         entering &= ~jnp.tril(coherence(columns, problem.size) > _TWINS, -1).any(axis=1)
 
-    # A support too large for the set takes turns, least stationary first, and always leaves room.
-    # Places left over go to the blocks that are just short of violating.
-    first_eighth = jnp.cumsum(entering) <= max(1, size // 8)
+    # Places go to a few entering blocks, so that there is always room for some; then to the
+    # support, least stationary first; to the other entering blocks; and to those just short of it.
+    is_early = jnp.cumsum(entering) <= max(1, size // 8)
     tier = jnp.where(active, 2, jnp.where(excess > 0, -1, 0))
-    tier = tier.at[candidates].add(entering * jnp.where(first_eighth, 4, 2))
+    tier = tier.at[candidates].add(entering * jnp.where(is_early, 4, 2), unique_indices=True)
     urgency = jnp.where(active, jnp.abs(excess), excess)
-    # The root keeps the smallest excesses apart in the sum.
+    # Map the urgency into (−1, 1) so that it only orders blocks within a tier. The square root
+    # stops small values from rounding together.
     bounded = jnp.sign(urgency) * (1 - 1 / (1 + jnp.sqrt(jnp.abs(urgency))))
     return largest(3 * tier + bounded, size)
 
 
-def choose_neighbours(size: int, gamma: Array, ratio: Array, nearest: Array, turn: Array) -> Array:
-    """The support, the worst violator ``nearest`` each of its blocks, and a scatter of others.
+def _with_neighbours(problem: Problem, gamma: Array, evidence: Evidence) -> Array:
+    """The support, the highest q/s near each of its blocks, and a scatter of others.
 
-    In a smooth dictionary, the worst violators overall are all neighbours of one block.
+    In a kernel dictionary the highest q/s overall all lie round one block.
     """
-    excess = jnp.where(gamma > 0, 0, ratio - 1)
-    worst = jnp.zeros(size, excess.dtype).at[nearest].max(excess)
-    scatter = (jnp.arange(len(gamma)) + 7 * turn) * _GOLDEN_RATIO % 1
-    urgency = jnp.where((excess > 0) & (excess == worst[nearest]), 1 + excess, scatter)
-    return largest(jnp.where(gamma > 0, jnp.inf, urgency), size)
+    size = working_size(problem)
+    # In support space, the rows past the sensors hold each atom's regression on the support.
+    coefficients = evidence.whitened.dictionary.matrix[0, problem.sensors :, :: problem.size]
+    nearest = abs2(coefficients).argmax(axis=0) // problem.size
+    excess = jnp.where(gamma > 0, 0, evidence.ratio - 1)
+    highest = jnp.zeros(size, excess.dtype).at[nearest].max(excess)
+    # The scatter has to change from step to step, and the number of violators nearly always does.
+    others = scatter(problem, 7 * jnp.sum(excess > 0))
+    urgency = jnp.where((excess > 0) & (excess == highest[nearest]), 1 + excess, others)
+    return largest(jnp.where(gamma > 0, jnp.inf, urgency * (evidence.q > 0)), size)

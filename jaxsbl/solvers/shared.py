@@ -1,109 +1,149 @@
-"""A Newton step in what all blocks share: ρ, and a common factor on γ.
+"""Learning what all blocks share: the levels of the noise, and the unknowns of the prior.
 
-The factor is there because γ must follow ρ. With it, alternating this step with one in γ converges
-about as fast as stepping in everything at once.
+The noise takes MacKay's step, as if each level were a block's γ. The prior takes a Newton step,
+together with a common factor on γ, which has to follow it. With that factor, alternating with steps
+in γ converges about as fast as stepping in everything at once.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import (
-    abs2,
-    cholesky_whitener,
-    diagonal,
-    epsilon,
-    gram,
-    identity_like,
-    inner,
-    matmul,
-    select,
-    solve_positive,
-    times_adjoint,
-)
-from jaxsbl.model.frames import View, covariance, sum_over_support, view_in
-from jaxsbl.model.priors import correlation_derivatives, mix_blocks
+from jaxsbl.linalg import diagonal, epsilon, inner, matmul, safe_divide, safe_sqrt, times_adjoint
+from jaxsbl.model.evidence import cost_of, noise_traces
+from jaxsbl.model.factors import Factor, factorise, noise_term, sum_over_support
+from jaxsbl.model.priors import LARGEST_UNKNOWN, mix_blocks
 from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.solvers.damping import NEAR, Attempt, Descent, Quadratic, descend, newton_step
 
-LARGEST_RHO = 0.9999
-_MAX_HALVINGS = 8
-_NEAR = 0.3
-
-
-def rho_bounds(rho: Array) -> tuple[Array, Array]:
-    """The least and greatest factors on 1 − ρ."""
-    return (1 - LARGEST_RHO) / (1 - rho), 1 / (1 - rho)
+# No factor falls below this at once, because the quadratic model is poor near 0.
+_LEAST_FACTOR = 0.1
 
 
-def is_free(gradient: Array, lower: Array, upper: Array) -> Array:
-    """Whether each factor can move from 1 against its gradient, by more than rounding."""
-    return jnp.where(gradient > 0, lower < 0.999, upper > 1 + 4 * epsilon(upper))
+class SharedPoint(NamedTuple):
+    parameters: Parameters
+    factor: Factor
+    optimality: Array
+    """The distance from a stationary point in what is shared."""
+    cost: Array
+    levels: Array
+    """Those of MacKay's step."""
+    prior_model: Quadratic | None
 
 
 def step_shared(
-    problem: Problem, parameters: Parameters, view: View, tol: ArrayLike
-) -> tuple[Parameters, View, Array]:
-    """Step if the distance from stationarity exceeds ``tol``. Returns that distance too."""
-    gamma, noise, rho = parameters
-    assert rho is not None
-    whitened = view.of(problem)
-    gradient, fisher, hessian = _derivatives(whitened, gamma, noise, rho, view.frame)
-    lower, upper = jnp.array([(0, jnp.inf), rho_bounds(rho)], rho.dtype).T
-    free = is_free(gradient, lower, upper) & (diagonal(fisher) > 0)
-    gradient = jnp.where(free, gradient, 0)
-    gap = jnp.abs(gradient[1]) / jnp.maximum(1, fisher[1, 1])
+    problem: Problem,
+    parameters: Parameters,
+    near: Factor,
+    learns_noise: ArrayLike,
+    moves_prior: bool,
+    tol: ArrayLike,
+) -> SharedPoint:
+    """Factor Σ, after one step in what is shared if that is further than ``tol`` from its best."""
+    zero = jnp.zeros((), problem.rank.dtype)
+    if learns_noise is False and parameters.prior is None:
+        factor = factorise(problem, parameters, near)
+        return SharedPoint(parameters, factor, zero, zero, parameters.noise, None)
 
-    matrices = jnp.where(free & free[:, None], jnp.stack([hessian, fisher]), identity_like(fisher))
-    matrices += 1e-4 * diagonal(fisher) * identity_like(fisher)
-    newton, scoring = solve_positive(matrices, -jnp.stack([gradient, gradient])[..., None])[..., 0]
-    step = jnp.where((gap < _NEAR) & ~jnp.isnan(newton).any(), newton, scoring)
-    # Stop at the first bound. No factor falls below a tenth at once: the model is poor near 0.
-    room = jnp.where(step < 0, 1 - jnp.maximum(lower, 0.1), upper - 1)
-    step /= jnp.max(jnp.abs(step) / room, where=is_free(-step, lower, upper), initial=1)
+    def attempt(state: Descent) -> Attempt:
+        point = state.point
+        old = point.parameters.noise
+        moved = point.parameters._replace(noise=old + (point.levels - old) / (1 + state.damping))
+        if point.prior_model is not None and moves_prior:
+            moved = _step_prior(moved, point.prior_model, state.damping)
+        trial = _point(problem, moved, factorise(problem, moved, point.factor), learns_noise)
+        # Close to the minimum every step is good, and gains less than the rounding of the cost.
+        rounding = epsilon(zero) ** 0.75 * (problem.rank.sum() + jnp.abs(point.cost))
+        is_lower = (state.steps == 0) | (trial.cost < point.cost + rounding)
+        return Attempt(trial, is_lower, is_lower)
 
-    def halve(carry: tuple) -> tuple:
-        factors = jnp.where(free, jnp.clip(1 + step * 0.5 ** carry[2], lower, upper), 1)
-        moved_rho = jnp.clip(rho + (1 - rho) * (1 - factors[1]), 0, LARGEST_RHO)
-        trial = Parameters(gamma * factors[0], noise, moved_rho)
-        change = cholesky_whitener(covariance(problem, trial, view))
-        data = whitened.data
-        misfit = jnp.sum(abs2(matmul(change.matrix, data)) - abs2(data))
-        rounding = 4 * epsilon(data) * (jnp.sum(abs2(data)) + jnp.sum(problem.measured))
-        lower_cost = jnp.sum(change.log_det) + misfit < rounding
-        best = select(lower_cost, (trial, matmul(change.matrix, view.frame)), carry[0])
-        return best, ~lower_cost, carry[2] + 1
+    def unfinished(state: Descent) -> Array:
+        return state.steps < 1 + (state.point.optimality > tol)
 
-    carry = (parameters, view.frame), gap > tol, 0
-    best, _, _ = lax.while_loop(lambda carry: carry[1] & (carry[2] < _MAX_HALVINGS), halve, carry)
-    return best[0], view_in(problem, best[1]), gap
+    # The first attempt has nothing to step by, and so evaluates the start. Σ is then traced once.
+    blank = jax.eval_shape(lambda: _point(problem, parameters, near, learns_noise))
+    first = jax.tree.map(jnp.zeros_like, blank)
+    first = first._replace(parameters=parameters, factor=near, levels=parameters.noise)
+    return descend(problem, first, attempt, unfinished).point
 
 
-def _derivatives(
-    whitened: Problem, gamma: Array, noise: Array, rho: Array, frame: Array
-) -> tuple[Array, Array, Array]:
-    """The gradient, Fisher information and Hessian in the factors on γ and on 1 − ρ."""
-    signal = (identity_like(frame) - noise[:, None, None] * gram(frame)) * jnp.any(gamma > 0)
-    data, (slope, bend) = whitened.data, _rho_terms(whitened, gamma, rho)
+def _point(
+    problem: Problem, parameters: Parameters, factor: Factor, learns_noise: ArrayLike
+) -> SharedPoint:
+    levels, model, gap = parameters.noise, None, jnp.zeros((), problem.rank.dtype)
+    if learns_noise is not False:
+        s, q = noise_traces(problem, parameters, factor)
+        stepped = jnp.maximum(levels * safe_divide(q, s), problem.least_levels)
+        levels = jnp.where(learns_noise & (s > 0), stepped, levels)
+        # A level that is falling to zero ceases to matter, as its share of Σ does.
+        share = jnp.minimum(parameters.noise * s, 1)
+        change = levels / parameters.noise - 1
+        gap = jnp.maximum(change, -change * share).max()
+    if parameters.prior is not None:
+        model, prior_gap = _prior_model(problem, parameters, factor)
+        gap = jnp.maximum(gap, prior_gap)
+    return SharedPoint(parameters, factor, gap, cost_of(problem, parameters, factor), levels, model)
 
-    def pairs(matrices: list[Array]) -> Array:
-        return jnp.array([[inner(a, b).sum() for a in matrices] for b in matrices])
 
-    def cost_change(direction: Array) -> Array:
-        return diagonal(direction).sum() - inner(matmul(direction, data), data).sum()
-
-    fisher = pairs([signal, slope])
-    hessian = 2 * pairs([matmul(signal, data), matmul(slope, data)]) - fisher
-    gradient = jnp.stack([cost_change(signal), cost_change(slope)])
-    return gradient, fisher, hessian.at[1, 1].add(cost_change(bend))
+def is_free(unknowns: Array, gradient: Array) -> Array:
+    """Whether each of a prior's unknowns has room to move against its gradient."""
+    below_top = 1 - unknowns > 1.001 * (1 - LARGEST_UNKNOWN)
+    return jnp.where(gradient < 0, below_top, unknowns > 4 * epsilon(unknowns))
 
 
-def _rho_terms(problem: Problem, gamma: Array, rho: Array) -> Array:
-    """The first and second derivatives of the whitened Σ in the factor on 1 − ρ."""
-    first, second = correlation_derivatives(problem.size, rho)
+def _prior_model(
+    problem: Problem, parameters: Parameters, factor: Factor
+) -> tuple[Quadratic, Array]:
+    """The cost as a function of factors on γ and on each 1 − unknown, and its optimality."""
+    unknowns, unravel = ravel_pytree(parameters.prior)
+    count, whitened = len(unknowns), factor.whitened(problem)
+
+    def correlation(factors: Array) -> Array | None:
+        return problem.prior.correlation(unravel(1 - (1 - unknowns) * factors))
+
+    def derivative(order: Callable) -> Array:
+        values = order(correlation)(jnp.ones_like(unknowns))
+        return jnp.moveaxis(values.reshape(problem.size, problem.size, -1), -1, 0)
 
     def term(part: Problem, gamma: Array) -> Array:
-        columns = part.columns(None, None)
-        mixed = [mix_blocks(columns, c) for c in ((rho - 1) * first, (rho - 1) ** 2 * second)]
-        return jnp.stack([times_adjoint(m * part.per_atom(gamma), columns) for m in mixed])
+        columns = part.dictionary.columns()
+        weighted = columns * part.per_atom(gamma)
+        return jnp.stack([times_adjoint(mix_blocks(weighted, c), columns) for c in changes])
 
-    return sum_over_support(problem, gamma, term, jnp.zeros_like(jnp.stack([problem.identity] * 2)))
+    # These are the derivatives of the whitened Σ, which is I.
+    changes = [*derivative(jax.jacfwd), *derivative(lambda f: jax.jacfwd(jax.jacfwd(f)))]
+    zeros = jnp.zeros((len(changes), *problem.identity.shape), problem.data.dtype)
+    first, second = jnp.split(sum_over_support(whitened, parameters.gamma, term, zeros), [count])
+    signal = problem.identity - noise_term(problem, parameters, factor.matrix)  # type: ignore[union-attr]
+    first = jnp.concatenate([signal[None] * jnp.any(parameters.gamma > 0), first])
+
+    def slopes(directions: Array) -> Array:
+        along_data = inner(matmul(directions, whitened.data), whitened.data)
+        return diagonal(directions).sum(axis=(1, 2)) - along_data.sum(axis=(1, 2, 3))
+
+    def pairs(matrices: Array) -> Array:
+        return inner(matrices[:, None], matrices).sum(axis=(2, 3, 4))
+
+    gradient, fisher = slopes(first), pairs(first)
+    hessian = 2 * pairs(matmul(first, whitened.data)) - fisher
+    hessian += jnp.pad(slopes(second).reshape(count, count), (1, 0))
+    free = jnp.append(True, is_free(unknowns, -gradient[1:]))
+    gap = jnp.max((free * jnp.abs(gradient) / jnp.maximum(1, diagonal(fisher)))[1:])
+    lower = jnp.maximum(jnp.append(0, (1 - LARGEST_UNKNOWN) / (1 - unknowns)), _LEAST_FACTOR) - 1
+    hessian = jnp.where(gap < NEAR, hessian, fisher)
+    return Quadratic(gradient, hessian, fisher, free * safe_sqrt(diagonal(fisher)), lower), gap
+
+
+def _step_prior(parameters: Parameters, model: Quadratic, damping: Array) -> Parameters:
+    unknowns, unravel = ravel_pytree(parameters.prior)
+    change = newton_step(model, damping).change
+    # The step has no upper bounds, so it is shortened to end where the first unknown reaches 0.
+    excess = safe_divide(change[1:] * (1 - unknowns), unknowns)
+    change /= jnp.max(excess, where=unknowns > 4 * epsilon(unknowns), initial=1)
+    moved = jnp.clip(unknowns - (1 - unknowns) * change[1:], 0, LARGEST_UNKNOWN)
+    return parameters._replace(gamma=parameters.gamma * (1 + change[0]), prior=unravel(moved))

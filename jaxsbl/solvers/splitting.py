@@ -2,7 +2,7 @@
 
 x_m collects entry m of every block, in units of √γ, and n_m has a share β_m of the noise. Given y
 the t_m are correlated, and the E-step needs their covariance as well as their mean. With R their
-prior covariance and V = Cov(t, T y), where the frame T whitens Σ,
+prior covariance and V = Cov(t, T y), where T whitens Σ,
 
     E[t tᴴ | y] = R + V (T S Tᴴ − I) Vᴴ,
 
@@ -10,7 +10,7 @@ so it is enough to carry the columns V, as many as there are sensors, through an
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,8 +18,8 @@ from jax.typing import ArrayLike
 
 from jaxsbl.linalg import adjoint, gram, inner, matmul, safe_sqrt
 from jaxsbl.model.arrays import as_real
-from jaxsbl.model.frames import View
-from jaxsbl.model.priors import correlation
+from jaxsbl.model.evidence import Evidence
+from jaxsbl.model.factors import SensorFactor
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Scaled
 from jaxsbl.model.status import Status
@@ -48,6 +48,11 @@ class SplittingSolver(Solver):
     shares: ArrayLike | None = None
 
     def admit(self, scaled: Scaled) -> Scaled:
+        if not scaled.problem.has_white_noise:
+            raise ValueError(
+                f"{type(self).__name__} splits white noise, so it cannot learn a "
+                f"{type(scaled.problem.noise).__name__}: use the default, Newton()"
+            )
         shares = self.noise_shares(scaled.problem)
         valid = jnp.all(shares > 0) & (jnp.abs(shares.sum() - 1) < 1e-4)
         return scaled.refuse_if(~valid, Status.BAD_SHARES)
@@ -62,22 +67,22 @@ class SplittingSolver(Solver):
             raise ValueError(f"shares must have shape ({problem.size},), not {shares.shape}")
         return shares.astype(dtype)
 
-    def split(self, problem: Problem, parameters: Parameters, view: View) -> Parts:
+    def split(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parts:
         """The E-step in t."""
         deviations = problem.per_atom(safe_sqrt(parameters.gamma))
-        noise = parameters.noise[:, None, None, None] * self.noise_shares(problem)[:, None, None]
+        noise = (problem.variances(parameters.noise) * self.noise_shares(problem))[..., None, None]
 
         def by_entry(columns: Array) -> Array:
             rows = adjoint(columns * deviations)
             return rows.reshape(len(rows), problem.blocks, problem.size, -1).swapaxes(1, 2)
 
-        rows = by_entry(problem.columns(None, None)) / jnp.sqrt(noise)
-        whitened = by_entry(view.of(problem).columns(None, None))
+        rows = by_entry(problem.dictionary.columns()) / jnp.sqrt(noise)
+        whitened = by_entry(evidence.whitened.dictionary.columns())
         # Cov(x_m, T y) and Cov(n_m, T y).
-        from_signal, from_noise = whitened, jnp.sqrt(noise) * adjoint(view.frame)[:, None]
-        if parameters.rho is not None:
-            entries = whitened.reshape(len(rows), problem.size, -1)
-            mixed = matmul(correlation(problem.size, parameters.rho), entries)
+        whitener = cast(SensorFactor, evidence.factor).matrix
+        from_signal, from_noise = whitened, jnp.sqrt(noise) * adjoint(whitener)[:, None]
+        if (correlation := problem.prior.correlation(parameters.prior)) is not None:
+            mixed = matmul(correlation, whitened.reshape(len(rows), problem.size, -1))
             from_signal = mixed.reshape(rows.shape)
         hidden, information = matmul(adjoint(rows), from_signal) + from_noise, gram(rows)
         return Parts(rows, hidden, information, matmul(information, from_signal) + whitened)

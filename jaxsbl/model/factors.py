@@ -1,0 +1,245 @@
+"""Factoring Σ, so that the dictionary and the data can be whitened by it.
+
+Σ⁻¹ is never formed. Everything is a sum of squares of whitened vectors, which loses half as many
+digits at high SNR. There are two ways to whiten, which differ only in the time that they take:
+
+- In *sensor space*, by a triangular matrix T with T Σ Tᴴ = I. This costs sensors² for each atom.
+- In *support space*, by the residual of a ridge regression on the support. This costs sensors ×
+  support, which is far less in a kernel regression.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsbl.linalg import (
+    Whitener,
+    abs2,
+    adjoint,
+    cholesky_whitener,
+    diagonal,
+    epsilon,
+    follow_whitened,
+    identity_like,
+    inflation,
+    is_well_conditioned,
+    largest,
+    matmul,
+    qr,
+    replicated,
+    safe_divide,
+    times_adjoint,
+)
+from jaxsbl.model.problem import Parameters, Problem
+
+_SUPPORT_TILE = 256
+# In a dictionary with no more entries than this, finding the support takes as long as using all.
+_FEW_ENTRIES = 2**15
+
+# Two passes gain a factor near 1/epsilon in the condition number, so this covers a float's range.
+_MAX_PASSES = 48
+
+
+class SensorFactor(NamedTuple):
+    """Σ, factored in sensor space."""
+
+    matrix: Array
+    """T, of shape (bins, sensors, sensors), lower triangular."""
+    log_det: Array
+    atoms: Array | None = None
+    """T Φ, if it is kept: one product then serves the evidence, a step, and the next Σ."""
+
+    def whiten(self, vectors: Array) -> Array:
+        return matmul(self.matrix, vectors)
+
+    def whitened(self, problem: Problem) -> Problem:
+        """The problem with its atoms and its data whitened by Σ."""
+        mapped = problem.mapped(self.matrix)
+        if self.atoms is None:
+            return mapped
+        return replace(mapped, dictionary=problem.dictionary.holding(self.atoms))
+
+    def without_atoms(self) -> "SensorFactor":
+        """The factor to use on other blocks than those whose atoms it keeps."""
+        return self._replace(atoms=None)
+
+    def inverse_diagonal(self) -> Array:
+        """The diagonal of Σ⁻¹."""
+        return abs2(self.matrix).sum(axis=1)
+
+    def solved(self, whitened: Array) -> Array:
+        """Σ⁻¹ x, from the whitened x."""
+        return matmul(adjoint(self.matrix), whitened)
+
+    def power_over_data(self, problem: Problem) -> Array:
+        """About tr Σ / tr S in each bin. The diagonal of T gives the pivots of Σ."""
+        largest_pivot = diagonal(self.matrix).min(axis=-1) ** -2
+        return safe_divide(largest_pivot, abs2(problem.data).sum(axis=-1).max(axis=-1))
+
+
+class SupportFactor(NamedTuple):
+    """Σ, factored in support space: `ridge_system` is Q R. It has the methods of `SensorFactor`.
+
+    A vector is whitened by dividing it by the noise's deviations, padding it with a zero for each
+    atom of the support, and removing its part along Q.
+    """
+
+    basis: Array
+    """Q, of shape (bins, sensors + atoms of the support, atoms of the support)."""
+    log_det: Array
+    weights: Array
+    """One over the noise's deviations, of shape (bins, sensors, 1)."""
+    signal_power: Array
+
+    @property
+    def _top(self) -> Array:
+        return self.basis[:, : self.weights.shape[1]]
+
+    def whiten(self, vectors: Array) -> Array:
+        return self._residual(vectors, matmul(adjoint(self._top * self.weights), vectors))
+
+    def whitened(self, problem: Problem) -> Problem:
+        along = problem.dictionary.mapped(adjoint(self._top * self.weights)).columns()
+        dictionary = problem.dictionary.holding(self._residual(problem.dictionary.columns(), along))
+        return replace(problem, dictionary=dictionary, data=self.whiten(problem.data))
+
+    def without_atoms(self) -> "SupportFactor":
+        return self
+
+    def _residual(self, vectors: Array, along: Array) -> Array:
+        padded = jnp.pad(vectors * self.weights, ((0, 0), (0, along.shape[1]), (0, 0)))
+        return padded - matmul(self.basis, along)
+
+    def inverse_diagonal(self) -> Array:
+        return (1 - abs2(self._top).sum(axis=-1)) * self.weights[..., 0] ** 2
+
+    def solved(self, whitened: Array) -> Array:
+        return whitened[:, : self.weights.shape[1]] * self.weights
+
+    def power_over_data(self, problem: Problem) -> Array:
+        return safe_divide(self.signal_power, problem.power)
+
+
+Factor = SensorFactor | SupportFactor
+
+
+def factorise(problem: Problem, parameters: Parameters, near: Factor) -> Factor:
+    """Factor Σ, given the factor of an earlier point or `first_factor`. It has no derivative."""
+    if isinstance(near, SupportFactor):
+        return _in_support_space(problem, parameters)
+    return _in_sensor_space(problem, parameters, near)
+
+
+def first_factor(problem: Problem, keeps_atoms: bool = False) -> Factor:
+    """The factor of Σ = I, in the space that the problem asks for."""
+    zeros = jnp.zeros_like(problem.rank)
+    if problem.capacity is None:
+        atoms = problem.dictionary.columns() if keeps_atoms else None
+        return SensorFactor(problem.identity, zeros, atoms)
+    atoms = problem.capacity * problem.size
+    basis = jnp.zeros((problem.bins, problem.sensors + atoms, atoms), problem.data.dtype)
+    return SupportFactor(basis, zeros, jnp.ones_like(problem.data.real[..., :1]), zeros)
+
+
+def differentiable_factor(
+    problem: Problem, parameters: Parameters, near: Array | None = None
+) -> SensorFactor:
+    """Factor Σ in sensor space. It visits only the support, unless it is differentiated.
+
+    ``near``, the matrix T of a nearby point, saves work at high SNR.
+    """
+    start = SensorFactor(problem.identity if near is None else near, jnp.zeros_like(problem.rank))
+    held = _in_sensor_space(*lax.stop_gradient((problem, parameters, start)))
+    whitened = noise_term(problem, parameters, held.matrix)
+    whitened += _signal_term(held.whitened(problem), parameters)
+    return SensorFactor(*follow_whitened(Whitener(held.matrix, held.log_det), whitened))
+
+
+class _Refinement(NamedTuple):
+    factor: SensorFactor
+    failed: Array
+    """Whether rounding made the last Cholesky factorisation fail, in each bin."""
+    unfinished: Array
+    passes: Array
+
+
+def _in_sensor_space(problem: Problem, parameters: Parameters, near: SensorFactor) -> SensorFactor:
+    """Whiten Σ by the last attempt and factor that, until what is factored is well conditioned.
+
+    One pass serves at low SNR, or from a nearby point.
+    """
+
+    def term(part: Problem, gamma: Array) -> Array:
+        return _signal_term(part, parameters._replace(gamma=gamma))
+
+    def refine(state: _Refinement) -> _Refinement:
+        factor = state.factor
+        noise = noise_term(problem, parameters, factor.matrix)
+        covariance = sum_over_support(factor.whitened(problem), parameters.gamma, term, noise)
+        correction = rough_whitener(covariance, state.failed)
+        failed = ~jnp.isfinite(inflation(covariance, correction).sum(axis=-1))
+        inexact = ~is_well_conditioned(covariance, correction)
+        matrix = jnp.where(failed[:, None, None], factor.matrix, matmul(correction, factor.matrix))
+        atoms = None if factor.atoms is None else problem.dictionary.mapped(matrix).columns()
+        unfinished = jnp.any(failed | state.failed | inexact) & (state.passes < _MAX_PASSES)
+        factor = factor._replace(matrix=matrix, atoms=atoms)
+        return _Refinement(factor, failed, unfinished, state.passes + 1)
+
+    first = _Refinement(near, jnp.zeros(problem.bins, bool), jnp.array(True), jnp.int32(1))
+    factor = lax.while_loop(lambda state: state.unfinished, refine, first).factor
+    return factor._replace(log_det=-2 * jnp.log(diagonal(factor.matrix)).sum(axis=-1))
+
+
+def rough_whitener(matrix: Array, shifted: ArrayLike = True) -> Array:
+    """The whitener of ``matrix``, with its diagonal raised so that rounding cannot make it fail."""
+    shift = jnp.reshape(shifted, (-1, 1, 1)) * 4 * epsilon(matrix) * matrix.shape[-1]
+    return cholesky_whitener(matrix + shift * identity_like(matrix) * matrix).matrix
+
+
+def noise_term(problem: Problem, parameters: Parameters, rows: Array) -> Array:
+    """The noise's covariance, after a map ``rows`` of the sensors."""
+    return times_adjoint(rows * problem.variances(parameters.noise)[:, None], rows)
+
+
+def _signal_term(problem: Problem, parameters: Parameters) -> Array:
+    columns = problem.columns(parameters)
+    return times_adjoint(columns * problem.per_atom(parameters.gamma), columns)
+
+
+def sum_over_support(
+    problem: Problem, gamma: Array, term: Callable[[Problem, Array], Array], start: Array
+) -> Array:
+    """Add to ``start`` a term that is linear in γ, in as many tiles as the non-zero blocks fill."""
+    tile = -(-min(max(32, 5 * problem.sensors // 4), _SUPPORT_TILE) // problem.size)
+    if problem.blocks < 2 * tile or problem.dictionary.matrix.size <= _FEW_ENTRIES:
+        return start + term(problem, gamma)
+    # Split across devices, the running sum in nonzero takes quadratic time.
+    gamma = replicated(gamma, problem.dictionary.matrix)
+    (support,) = jnp.nonzero(gamma, size=problem.blocks + tile, fill_value=problem.blocks)
+
+    def add_tile(number: Array, total: Array) -> Array:
+        blocks = lax.dynamic_slice_in_dim(support, number * tile, tile)
+        return total + term(problem.take(blocks), gamma.at[blocks].get(mode="fill", fill_value=0))
+
+    return lax.fori_loop(0, -(-jnp.count_nonzero(gamma) // tile), add_tile, start)
+
+
+def _in_support_space(problem: Problem, parameters: Parameters) -> SupportFactor:
+    assert problem.capacity is not None
+    support = largest(parameters.gamma > 0, problem.capacity)
+    basis, triangle = qr(ridge_system(problem.take(support), parameters.take(support)))
+    variances = jnp.broadcast_to(problem.variances(parameters.noise), problem.measured.shape)
+    log_det = jnp.log(variances).sum(axis=-1) + jnp.log(diagonal(abs2(triangle))).sum(axis=-1)
+    signal_power = abs2(triangle).sum(axis=(1, 2)) * variances.mean(axis=-1)
+    return SupportFactor(basis, log_det, lax.rsqrt(variances)[..., None], signal_power)
+
+
+def ridge_system(problem: Problem, parameters: Parameters) -> Array:
+    """[Φ √γ / √noise; I], with a root of C folded into Φ."""
+    weights = lax.rsqrt(problem.variances(parameters.noise))[..., None]
+    weighted = weights * problem.columns(parameters) * problem.per_atom(jnp.sqrt(parameters.gamma))
+    return jnp.concatenate([weighted, identity_like(weighted.mT)], axis=1)

@@ -1,0 +1,101 @@
+"""Padding a direct call to one of a few shapes, so that nearby sizes share a compiled program.
+
+Padded sensors count as not measured, padded snapshots and atoms are zeros, and the true counts are
+passed as values. So the answer is that of the problem as given.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsbl.linalg import is_direct, is_traced
+from jaxsbl.model.inputs import Inputs
+from jaxsbl.model.noises import ScaledNoise, SensorNoise, WhiteNoise
+
+# A larger array is not padded, because its copy would take longer and matter more than compiling.
+_MOST_ENTRIES = 2**22
+# Data with no more entries than this takes so little of the time that its snapshots may double.
+_FEW_ENTRIES = 2**15
+
+
+def bucket(count: int) -> int:
+    """``count``, rounded up to a multiple of 8, or of about a sixteenth of itself if greater."""
+    return -(-count // _bucket_width(count)) * _bucket_width(count)
+
+
+def nominal(count: int) -> int:
+    """The middle of a bucket. A size that a solver derives from this does not depend on padding."""
+    return bucket(count) - _bucket_width(count) // 2
+
+
+def _bucket_width(count: int) -> int:
+    return max(8, 2 ** ((count - 1).bit_length() - 5))
+
+
+def padded(inputs: Inputs, gamma: Array | None = None) -> tuple[Inputs, Any]:
+    """The inputs and γ of a direct call, padded along every axis where that pays."""
+    *bins, sensors, atoms = inputs.dictionary.shape
+    if not _may_pad(inputs.dictionary):
+        return with_padded_snapshots(inputs), gamma
+    # A user's own noise model may hold arrays over the sensors.
+    can_add_sensors = type(inputs.noise_model) in (WhiteNoise, ScaledNoise, SensorNoise)
+    sensors = bucket(sensors) if can_add_sensors and _may_pad(inputs.data) else sensors
+    blocks = -(-bucket(atoms) // inputs.prior.size)
+
+    def over_sensors(array: Any, axes: int) -> Array:
+        return _pad(array, (*bins, *[sensors] * axes, *array.shape[len(bins) + axes :]))
+
+    noise = inputs.noise
+    if noise is not None and noise.ndim > len(bins):
+        noise = over_sensors(noise, noise.ndim - len(bins))
+    inputs = replace(
+        inputs,
+        dictionary=_pad(inputs.dictionary, (*bins, sensors, blocks * inputs.prior.size)),
+        data=over_sensors(inputs.data, 1 + inputs.is_covariance),
+        noise=noise,
+        measured=_pad(inputs.measured, (sensors,)),
+    )
+    return with_padded_snapshots(inputs), None if gamma is None else _pad(gamma, (blocks,))
+
+
+def with_padded_snapshots(inputs: Inputs) -> Inputs:
+    """The inputs of a direct call, with only the snapshots padded."""
+    data = inputs.data
+    if inputs.is_covariance or data.ndim < inputs.dictionary.ndim or not _may_pad(data):
+        return inputs
+    *rows, snapshots = data.shape
+    doubled = 2 ** (snapshots - 1).bit_length()
+    is_small = doubled * math.prod(rows) <= _FEW_ENTRIES or snapshots < 8
+    return replace(inputs, data=_pad(data, (*rows, doubled if is_small else bucket(snapshots))))
+
+
+def trimmed(array: Any, shape: tuple[int, ...]) -> Any:
+    """A result without its padding."""
+    if array.shape == shape:
+        return array
+    # JAX would compile a program for each new slice.
+    return jax.device_put(np.asarray(array)[tuple(map(slice, shape))], _placement(array))
+
+
+def _may_pad(array: Any) -> bool:
+    if not is_direct() or is_traced(array) or array.size > _MOST_ENTRIES:
+        return False
+    return not isinstance(array, jax.Array) or len(array.devices()) == 1
+
+
+def _pad(array: Any, shape: tuple[int, ...]) -> Any:
+    if array.shape == shape:
+        return array
+    larger = np.zeros(shape, array.dtype)
+    larger[tuple(map(slice, array.shape))] = array
+    placement = _placement(array)
+    return larger if placement is None else jax.device_put(larger, placement)
+
+
+def _placement(array: Any) -> Any:
+    """The device of an array that was placed on one deliberately."""
+    return array.device if isinstance(array, jax.Array) and array.committed else None

@@ -1,0 +1,92 @@
+"""The dense start: a few steps of MacKay's rule on every block.
+
+When snapshots are few, adding blocks greedily to an empty support finds poor minima.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsbl.linalg import abs2, largest, loop_until_stopped, matmul, qr, safe_divide, times_adjoint
+from jaxsbl.model.evidence import in_support, whitened_traces
+from jaxsbl.model.factors import rough_whitener
+from jaxsbl.model.intercept import about_intercept
+from jaxsbl.model.padding import nominal
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.solvers.base import uniform_gamma
+from jaxsbl.solvers.selection import spread_evenly, working_size
+
+# MacKay's rule alone gives up on weak sources too soon. So each step first adds a floor to γ,
+# which begins at this share of the uniform γ.
+_FIRST_FLOOR = 5 / 6
+# On a fine grid each source takes several atoms, so even a few sensors can need this many.
+_LEAST_ATOMS = 48
+
+
+class Schedule(NamedTuple):
+    """How thorough a dense start is."""
+
+    steps: ArrayLike = 8
+    decay: ArrayLike = 0.6
+    """Of the floor, in each step."""
+    keeps_more: ArrayLike = False
+    """Whether to fill the working set and more, for a fit that can add no block afterwards."""
+
+
+class _DenseState(NamedTuple):
+    gamma: Array
+    floor: Array
+    explained: Array
+    """How much of the whitened data each block explains, or 0 if its γ is on its way to zero."""
+    steps: Array
+
+
+def dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -> Array:
+    """A γ that is 0 but for the blocks that explain most."""
+    return about_intercept(problem, lambda centred: _dense_start(centred, parameters, schedule))
+
+
+def _dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -> Array:
+    columns = problem.columns(parameters)
+    noise = problem.variances(parameters.noise)[..., None] * problem.identity
+    uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
+    # A pool is only a sample of the blocks, on which a long start would be wasted.
+    steps = jnp.where(problem.choices > problem.blocks, schedule.steps // 2, schedule.steps)
+
+    def step(state: _DenseState) -> _DenseState:
+        gamma = state.gamma + state.floor
+        signal = times_adjoint(columns * problem.per_atom(gamma), columns)
+        whitener = rough_whitener(noise + signal)
+        s, q = whitened_traces(problem, matmul(whitener, columns), matmul(whitener, problem.data))
+        explained, floor = gamma * q * in_support(gamma, s, q), state.floor * schedule.decay
+        return _DenseState(gamma * safe_divide(q, s), floor, explained, state.steps + 1)
+
+    zeros = jnp.zeros_like(uniform)
+    first = _DenseState(zeros, uniform * _FIRST_FLOOR, zeros, jnp.int32(0))
+    last = loop_until_stopped(problem.stop, lambda state: state.steps < steps, step, first)
+    size = working_size(problem)
+    if size == problem.blocks:
+        return jnp.where(last.explained > 0, last.gamma, 0)
+    usual = most = 3 * size // 4
+    if schedule.keeps_more is not False and problem.capacity is None:
+        most = min(problem.blocks, max(size, _LEAST_ATOMS // problem.size))
+    ranked = last.explained[largest(last.explained, most)]
+    least = jnp.where(schedule.keeps_more, ranked[-1], ranked[usual - 1])
+    return jnp.where(last.explained > least, last.gamma, 0)
+
+
+def sketch_of(problem: Problem) -> Problem:
+    """The problem within the span of its data and of an even sample of its blocks.
+
+    In support space a dense start on every row would cost more than the whole fit. The last rows
+    hold what the sample leaves of the data.
+    """
+    sensors = nominal(problem.sensors)
+    count = min(max(_LEAST_ATOMS, sensors // 10), sensors // 3) // problem.size
+    blocks = spread_evenly(problem, count)
+    if problem.dictionary.constants is not None:
+        # Centring needs the whole of the intercept. Without one, this is the first block again.
+        blocks = blocks.at[0].set(problem.dictionary.constants.argmax() // problem.size)
+    return problem.projected(qr(problem.take(blocks).joined())[0])
