@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import xlogy
 
 from jaxsbl.estimation.pruning import significant_gain
 from jaxsbl.estimation.subspace import split_subspaces, tail_noise
-from jaxsbl.linalg import abs2, safe_divide
-from jaxsbl.model.evidence import noise_traces
+from jaxsbl.linalg import abs2, epsilon, safe_divide
 from jaxsbl.model.intercept import centred
 from jaxsbl.model.problem import Problem
 from jaxsbl.solvers.driver import Progress, Solution
@@ -29,8 +27,11 @@ _LEAST_ALIKE = 5
 _ENOUGH_SNAPSHOTS = 32
 # A fit confirms that level if it leaves the noise at least this q/s.
 _CONFIRMED = 0.75
-# What a block must earn for its γ, in log-evidence, beyond the cost of naming it.
-_PRICE = E("PRICE", 1.0)
+# Weak blocks may absorb the first share of the noise without harm. Past the second, the maximum of
+# the evidence is falling towards no noise at all, and says nothing of the true level.
+_HARMLESS, _COLLAPSED = E("HARM", 0.04), E("COLL", 0.25)
+# This optimality is enough for a fit whose noise will not stand.
+_ROUGH = E("RO", 0.2)
 
 
 class Proposal(NamedTuple):
@@ -74,28 +75,36 @@ def _levels(problem: Problem, variance: Array) -> Array:
     return jnp.maximum(problem.levels_at(share), problem.least_levels)
 
 
-def is_confirmed(problem: Problem, progress: Progress) -> Array:
-    """Whether a fit leaves nearly as much to the noise as it was told to.
+def stands(problem: Problem, proposal: Proposal, progress: Progress) -> Array:
+    """Whether the noise of the first fit can be the estimate."""
+    solution = progress.solution
+    # Eigenvalues can also be alike because the sources outnumber the snapshots. The fit then
+    # explains much of what they took for noise.
+    is_confirmed = jnp.all(progress.levels >= _CONFIRMED * solution.parameters.noise)
+    is_harmless = _absorbed_share(problem, solution) < _HARMLESS
+    return jnp.where(proposal.is_from_eigenvalues, is_confirmed, is_harmless)
 
-    It does not if the eigenvalues were alike only because the sources outnumber the snapshots.
-    """
-    parameters = progress.solution.parameters
-    s, q = noise_traces(problem, parameters, progress.factor)
-    return jnp.all((q >= _CONFIRMED * s) | (parameters.noise <= problem.least_levels))
+
+def is_worth_giving_up(problem: Problem, solution: Solution) -> Array:
+    """Whether to stop a first fit that learns the noise, because that will not stand."""
+    is_harmful = _absorbed_share(problem, solution) > 1.5 * _HARMLESS
+    return has_collapsed(problem, solution) | (is_harmful & (solution.optimality < _ROUGH))
 
 
-def absorbed_share(problem: Problem, solution: Solution) -> Array:
+def has_collapsed(problem: Problem, solution: Solution) -> Array:
+    """Whether atoms stand in for the noise. In support space, they would first outgrow it."""
+    return (_absorbed_share(problem, solution) > _COLLAPSED) & (problem.capacity is None)
+
+
+def strengths(problem: Problem, solution: Solution) -> Array:
+    """Each block's power over that of everything else along it, such as noise and other blocks."""
+    leverage = solution.parameters.gamma * solution.s / (problem.bins * problem.size)
+    return leverage / jnp.maximum(1 - leverage, 8 * epsilon(leverage))
+
+
+def _absorbed_share(problem: Problem, solution: Solution) -> Array:
     """About how much of the noise the blocks that are not significant have taken for signal."""
-    amplitudes = problem.bins * problem.size
-    # At a stationary point, a block's power over that of what surrounds it follows from γ s.
-    leverage = jnp.minimum(solution.parameters.gamma * solution.s / amplitudes, 0.999)
-    power = leverage / (1 - leverage)
-    is_weak = problem.nats * amplitudes * (power - jnp.log1p(power)) < significant_gain(problem)
-    return amplitudes * jnp.sum(power * is_weak) / jnp.maximum(problem.rank.sum(), 1)
-
-
-def price(problem: Problem, gamma: Array) -> Array:
-    """What a support must earn in log-evidence: about log C(blocks, its size), and each γ's price."""
-    used = jnp.count_nonzero(gamma).astype(gamma.dtype)
-    counts = jnp.stack([used, problem.choices - used])
-    return _PRICE * used - xlogy(counts, counts / problem.choices).sum()
+    amplitudes, powers = problem.bins * problem.size, strengths(problem, solution)
+    gains = problem.nats * amplitudes * (powers - jnp.log1p(powers))
+    absorbed = amplitudes * jnp.sum(powers * (gains < significant_gain(problem)))
+    return absorbed / jnp.maximum(problem.rank.sum(), 1)

@@ -20,8 +20,9 @@ from jaxsbl.linalg import (
     safe_sqrt,
 )
 from jaxsbl.model.curvature import coherence
+from jaxsbl.model.evidence import in_support
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.solvers.driver import Progress
+from jaxsbl.solvers.driver import Progress, Solution
 from jaxsbl.solvers.selection import scatter, working_size
 
 # The chance that noise alone keeps any block, if the blocks are independent and snapshots many.
@@ -86,13 +87,13 @@ class Examined(NamedTuple):
 
 def examine(problem: Problem, progress: Progress) -> Examined:
     """The gains of as many of the weakest blocks as a working set holds, and the misfit."""
-    (parameters, _, _, s, *_), factor = progress
+    parameters, s = progress.solution.parameters, progress.solution.s
     count = min(working_size(problem) + -(-_PROBES // problem.size), problem.blocks)
     # The support comes first, weakest first, and then a scatter of the other blocks.
     in_use = 1 + 1 / (1 + parameters.gamma * s)
     blocks = largest(jnp.where(parameters.gamma > 0, in_use, scatter(problem) * (s > 0)), count)
     part, parameters = problem.take(blocks), parameters.take(blocks)
-    whitened = factor.without_atoms().whitened(part)
+    whitened = progress.factor.without_atoms().whitened(part)
     return Examined(blocks, gains_of(whitened, parameters), _misfit(part, whitened, parameters))
 
 
@@ -117,6 +118,15 @@ def _misfit(problem: Problem, whitened: Problem, parameters: Parameters) -> Misf
     dispersion = jnp.where(dispersion > 1 + 2.5 * deviation, dispersion * (1 + deviation), 1)
     excess = level - 1 - 2 * jnp.sqrt(squares * dispersion / problem.nats)
     return Misfit(jnp.minimum(dispersion, problem.snapshots), jnp.maximum(excess, 0))
+
+
+def without_insignificant(problem: Problem, solution: Solution, examined: Examined) -> Array:
+    """γ, less the weakest of the blocks that are not significant."""
+    dropped = examined.gains.droppable(significant_gain(problem, examined.misfit))
+    # Solvers other than Newton leave many blocks that are only on their way to zero.
+    gamma = solution.parameters.gamma
+    gamma *= in_support(gamma, solution.s, solution.q)
+    return gamma.at[examined.blocks].multiply(~dropped)
 
 
 def significant_gain(problem: Problem, misfit: Misfit | None = None) -> Array:

@@ -151,6 +151,12 @@ class Problem:
         """The problem without the parts of its atoms that lie outside orthonormal columns."""
         return self.with_rows(self.mapped(adjoint(basis)).joined())
 
+    def with_whitener_applied(self) -> "Problem":
+        """The same problem, for many products with all of its atoms."""
+        if self.dictionary.whitener is None or self.dictionary.whitener.ndim == 2:
+            return self
+        return replace(self, dictionary=self.dictionary.holding(self.dictionary.columns()))
+
     def joined(self) -> Array:
         """The whitened atoms, and then the data."""
         return jnp.concatenate([self.dictionary.columns(), self.data], axis=-1)

@@ -55,6 +55,7 @@ class Task(NamedTuple):
     keeps_support: ArrayLike = False
     """Whether blocks whose first γ is 0 must stay at 0."""
     learns_noise: ArrayLike = False
+    holds_prior: ArrayLike = False
     gives_up: Callable[[Solution], ArrayLike] = lambda _: False
     """Whether to stop early, as if the steps had run out."""
 
@@ -64,11 +65,15 @@ class Progress(NamedTuple):
 
     solution: Solution
     factor: Factor
+    levels: Array
+    """Where a step would take the noise, if any task learns it."""
 
 
-def begin(problem: Problem, parameters: Parameters) -> Progress:
+def begin(problem: Problem, parameters: Parameters, learns_noise: bool = False) -> Progress:
     """What `minimize` starts from when there is no earlier result."""
-    return Progress(unsolved(parameters), first_factor(problem, not problem.dictionary.is_large))
+    # Keeping the whitened atoms spares a product, unless Σ is factored more than once in a step.
+    keeps_atoms = not (problem.dictionary.is_large or learns_noise or parameters.prior is not None)
+    return Progress(unsolved(parameters), first_factor(problem, keeps_atoms), parameters.noise)
 
 
 def minimize(solver: Solver, problem: Problem, task: Task, start: Progress) -> Progress:
@@ -108,6 +113,7 @@ def _iterate(
             before.parameters,
             state.factor,
             task.learns_noise,
+            task.holds_prior,
             not solver.learns_prior,
             jnp.where(exhausted, jnp.inf, solver.tol),
         )
@@ -132,7 +138,11 @@ def _iterate(
         rounding = _cancellation(problem, parameters, shared.factor)
         status = _status(solver, problem, before, here.optimality, moved, exhausted, rounding)
         steps = here.steps + (status == _RUNNING)
-        return Progress(here._replace(parameters=moved, steps=steps, status=status), shared.factor)
+        return Progress(
+            here._replace(parameters=moved, steps=steps, status=status),
+            shared.factor,
+            shared.levels,
+        )
 
     parameters = first._replace(gamma=gamma)
     solution = start.solution._replace(parameters=parameters, optimality=unsolved(first).optimality)
@@ -192,7 +202,7 @@ def _over_pools(solver: Solver, problem: Problem, task: Task, start: Progress) -
     """Scan every block and solve for the most promising, until a scan finds nothing to change."""
 
     def advance(state: _Pools) -> _Pools:
-        solution, factor = state.progress
+        solution, factor, levels = state.progress
         gamma, is_first = solution.parameters.gamma, state.pools == 0
         restarts = is_first & task.restarts
         # A support that must be kept, and that the pool holds whole, needs no scan.
@@ -212,7 +222,9 @@ def _over_pools(solver: Solver, problem: Problem, task: Task, start: Progress) -
             (jnp.isnan(gap) | (~state.moved & (state.pools > 1)), Status.STALLED),
             (True, _RUNNING),
         )
-        scanned = Progress(solution._replace(optimality=gap, s=s, q=q, status=status), factor)
+        scanned = Progress(
+            solution._replace(optimality=gap, s=s, q=q, status=status), factor, levels
+        )
 
         def solve_pool() -> Progress:
             limit = jnp.minimum(solver.max_steps, solution.steps + _STEPS_PER_POOL)

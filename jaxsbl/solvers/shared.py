@@ -14,7 +14,16 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import diagonal, epsilon, inner, matmul, safe_divide, safe_sqrt, times_adjoint
+from jaxsbl.linalg import (
+    branch,
+    diagonal,
+    epsilon,
+    inner,
+    matmul,
+    safe_divide,
+    safe_sqrt,
+    times_adjoint,
+)
 from jaxsbl.model.evidence import cost_of, noise_traces
 from jaxsbl.model.factors import Factor, factorise, noise_term, sum_over_support
 from jaxsbl.model.priors import LARGEST_UNKNOWN, mix_blocks
@@ -41,6 +50,7 @@ def step_shared(
     parameters: Parameters,
     near: Factor,
     learns_noise: ArrayLike,
+    holds_prior: ArrayLike,
     moves_prior: bool,
     tol: ArrayLike,
 ) -> SharedPoint:
@@ -53,10 +63,14 @@ def step_shared(
     def attempt(state: Descent) -> Attempt:
         point = state.point
         old = point.parameters.noise
-        moved = point.parameters._replace(noise=old + (point.levels - old) / (1 + state.damping))
+        moved = point.parameters._replace(
+            noise=old + learns_noise * (point.levels - old) / (1 + state.damping)
+        )
         if point.prior_model is not None and moves_prior:
             moved = _step_prior(moved, point.prior_model, state.damping)
-        trial = _point(problem, moved, factorise(problem, moved, point.factor), learns_noise)
+        trial = _point(
+            problem, moved, factorise(problem, moved, point.factor), learns_noise, holds_prior
+        )
         # Close to the minimum every step is good, and gains less than the rounding of the cost.
         rounding = epsilon(zero) ** 0.75 * (problem.rank.sum() + jnp.abs(point.cost))
         is_lower = (state.steps == 0) | (trial.cost < point.cost + rounding)
@@ -66,26 +80,35 @@ def step_shared(
         return state.steps < 1 + (state.point.optimality > tol)
 
     # The first attempt has nothing to step by, and so evaluates the start. Σ is then traced once.
-    blank = jax.eval_shape(lambda: _point(problem, parameters, near, learns_noise))
+    blank = jax.eval_shape(lambda: _point(problem, parameters, near, learns_noise, False))
     first = jax.tree.map(jnp.zeros_like, blank)
     first = first._replace(parameters=parameters, factor=near, levels=parameters.noise)
     return descend(problem, first, attempt, unfinished).point
 
 
 def _point(
-    problem: Problem, parameters: Parameters, factor: Factor, learns_noise: ArrayLike
+    problem: Problem,
+    parameters: Parameters,
+    factor: Factor,
+    learns_noise: ArrayLike,
+    holds_prior: ArrayLike,
 ) -> SharedPoint:
     levels, model, gap = parameters.noise, None, jnp.zeros((), problem.rank.dtype)
     if learns_noise is not False:
         s, q = noise_traces(problem, parameters, factor)
         stepped = jnp.maximum(levels * safe_divide(q, s), problem.least_levels)
-        levels = jnp.where(learns_noise & (s > 0), stepped, levels)
+        levels = jnp.where(s > 0, stepped, levels)
         # A level that is falling to zero ceases to matter, as its share of Σ does.
         share = jnp.minimum(parameters.noise * s, 1)
         change = levels / parameters.noise - 1
-        gap = jnp.maximum(change, -change * share).max()
+        gap = learns_noise * jnp.maximum(change, -change * share).max()
     if parameters.prior is not None:
-        model, prior_gap = _prior_model(problem, parameters, factor)
+        count = ravel_pytree(parameters.prior)[0].size + 1
+        vector, matrix = jnp.zeros(count, gap.dtype), jnp.zeros((count, count), gap.dtype)
+        flat = Quadratic(vector, matrix, matrix, vector, vector), jnp.zeros_like(gap)
+        model, prior_gap = branch(
+            holds_prior, lambda: flat, lambda: _prior_model(problem, parameters, factor)
+        )
         gap = jnp.maximum(gap, prior_gap)
     return SharedPoint(parameters, factor, gap, cost_of(problem, parameters, factor), levels, model)
 
