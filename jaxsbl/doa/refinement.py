@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import field, replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.scipy.linalg import block_diag
+from jax import Array, lax
 
 from jaxsbl.doa.region import Region
 from jaxsbl.doa.waves import phase_rounding, plane_waves
@@ -94,10 +94,11 @@ class Expansion(NamedTuple):
     gradient: Array
     hessian: Array
     fisher: Array
-    """The Fisher information, without the terms that join the sources to the noise."""
+    """The diagonal of the Fisher information, or 0 for an unknown that is held."""
 
 
-def expand(scene: Scene, sources: Sources, near: Array | None = None) -> Expansion:
+@partial(jax.jit, inline=True)
+def expand(scene: Scene, sources: Sources, near: Array) -> Expansion:
     """Differentiate the cost, using that each unknown changes the whitened Σ by u vᴴ + v uᴴ."""
     problem, parameters = scene.at(sources)
     factor, (places, each) = (
@@ -142,13 +143,13 @@ def expand(scene: Scene, sources: Sources, near: Array | None = None) -> Expansi
 
     noise_slope = inner(noise, misfit).sum(axis=(1, 2))
     corner = 2 * inner(matmul(noise, x), noise).sum(axis=(1, 2)) + noise_slope
-    information = 2 * (inner(vv, uu) + inner(vu, uv)).sum(axis=0)
+    information = 2 * (diagonal(uu) * diagonal(vv) + diagonal(uv * uv)).sum(axis=0)
     return Expansion(
         factor,
         cost_of(problem, parameters, factor),
         jnp.concatenate([2 * inner(spread(v), pulled_u).sum(axis=(0, 1)), noise_slope]),
         jnp.block([[pairs, border.T], [border, jnp.diag(corner)]]),
-        block_diag(information, jnp.diag(abs2(noise).sum(axis=(1, 2)))),
+        jnp.concatenate([information, abs2(noise).sum(axis=(1, 2))]),
     )
 
 
@@ -174,7 +175,7 @@ class Refined(NamedTuple):
 
 def unrefined(scene: Scene, sources: Sources) -> Refined:
     """Sources that have yet to be evaluated, and so have an infinite cost and no gradient."""
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(expand, scene, sources))
+    blank = jax.tree.map(jnp.zeros_like, expand.eval_shape(scene, sources, scene.problem.identity))
     factor = blank.factor._replace(matrix=scene.problem.identity)
     return Refined(
         sources, blank._replace(factor=factor, cost=blank.cost + jnp.inf), jnp.array(False)
@@ -191,23 +192,26 @@ def refine(scene: Scene, first: Refined, tol: float | Array, max_steps: float | 
 
     def attempt(state: Descent) -> Attempt:
         sources, here, _ = state.point
-        information = diagonal(here.fisher)
         # The floor holds back an unknown on which the cost hardly depends, as at endfire.
-        norms = (information > 0) * jnp.sqrt(information + jnp.abs(here.gradient) + tol)
-        lower = jnp.full_like(norms, -_LONGEST_STEP)
-        model = Quadratic(here.gradient, here.hessian, here.fisher, norms, lower)
-        step = jnp.minimum(newton_step(model, state.damping).change, _LONGEST_STEP)
-        there = expand(scene, trial := sources.moved(step), here.factor.matrix)
-        is_lower = there.cost < here.cost + rounding + 4 * unit * jnp.abs(here.cost)
-
-        promise = -jnp.sum(step * here.gradient) * (1 + state.damping)
-        snr = jnp.sum(scene.problem.power / scene.noise_with(sources))
-        is_hidden = ~is_lower & (promise < 8 * phase_error * jnp.sqrt(snr))
-        converged = (state.steps > 0) & ((promise < tol) | is_hidden)
-        point = select(
-            is_lower, Refined(trial, there, converged), Refined(sources, here, converged)
+        norms = (here.fisher > 0) * jnp.sqrt(here.fisher + jnp.abs(here.gradient) + tol)
+        # More damping follows the cost's valleys better than the Fisher information would.
+        step, _, _, damping = newton_step(
+            Quadratic(here.gradient, here.hessian, None, norms, None), state.damping
         )
-        return Attempt(point, is_lower | converged, is_lower)
+        step = step.clip(-_LONGEST_STEP, _LONGEST_STEP)
+        promise = -jnp.sum(step * here.gradient) * (1 + damping)
+        is_close = (state.steps > 0) & (promise < tol)
+
+        trial, is_tried = sources.moved(step), ~is_close
+        there = lax.cond(is_tried, lambda: expand(scene, trial, here.factor.matrix), lambda: here)
+        is_lower = is_tried & (there.cost < here.cost + rounding + 4 * unit * jnp.abs(here.cost))
+        snr = jnp.sum(scene.problem.power / scene.noise_with(sources))
+        is_hidden = is_tried & ~is_lower & (promise < 8 * phase_error * jnp.sqrt(snr))
+        converged = is_close | is_hidden
+        point = select(
+            converged, Refined(sources, here, converged), Refined(trial, there, converged)
+        )
+        return Attempt(point, is_lower | converged, is_lower, damping)
 
     def unfinished(state: Descent) -> Array:
         return ~state.point.converged & (state.steps < max_steps)
@@ -224,7 +228,9 @@ def follow_minimum(scene: Scene, sources: Sources) -> Sources:
 @follow_minimum.defjvp
 def _minimum_jvp(primals: tuple, tangents: tuple) -> tuple[Sources, Sources]:
     sources = follow_minimum(*primals)
-    here, change = jax.jvp(lambda scene: expand(scene, sources), primals[:1], tangents[:1])
-    step = -solve_free(here.hessian, change.gradient, diagonal(here.fisher) > 0)
+    here, change = jax.jvp(
+        lambda scene: expand(scene, sources, scene.problem.identity), primals[:1], tangents[:1]
+    )
+    step = -solve_free(here.hessian, change.gradient, here.fisher > 0)
     origin = jax.tree.map(jnp.zeros_like, sources)
     return sources, origin.moved(step)._replace(present=tangents[1].present)

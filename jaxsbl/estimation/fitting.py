@@ -3,7 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -12,8 +14,9 @@ from jaxsbl.estimation.noise import Proposal, propose
 from jaxsbl.estimation.phases import Solved, solve
 from jaxsbl.estimation.result import Fit
 from jaxsbl.linalg import abs2, entry_point, is_direct, is_traced, sequential_on_cpu, stop_flag
+from jaxsbl.model.arrays import is_complex
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
-from jaxsbl.model.intercept import centred, with_constants
+from jaxsbl.model.intercept import centred, may_have_intercept, with_constants
 from jaxsbl.model.noises import Noise, ScaledNoise, WhiteNoise
 from jaxsbl.model.padding import padded, trimmed
 from jaxsbl.model.precision import picks_precision
@@ -85,20 +88,38 @@ def fit(
     if prune not in (True, False):
         raise ValueError(f"prune must be True or False, not {prune!r}")
     gamma = None if init is None else check_gamma("init", init, inputs)
-    return fit_inputs(inputs, solver, gamma, bool(prune), stacklevel=5)
+    if inputs.is_noise_given or type(solver) is Newton:
+        return fit_inputs(inputs, solver, gamma, bool(prune), stacklevel=5)
+
+    # The noise does not depend on the solver.
+    first = fit_inputs(inputs, Newton(solver.tol), None, False, stacklevel=5)
+    inputs = check_inputs(dictionary, data, first.noise, prior)
+    result = fit_inputs(inputs, solver, gamma, bool(prune), stacklevel=5)
+    return (
+        result
+        if is_direct()
+        else replace(result, status=jnp.where(first.converged, result.status, first.status))
+    )
 
 
 def fit_inputs(
     inputs: Inputs, solver: Solver, init: Array | None, prune: bool, stacklevel: int
 ) -> Fit:
-    """`fit`, on arguments that have been checked."""
-    whole, init = padded(inputs, init)
+    """`fit`, on arguments that have been checked. Only `Newton` can estimate the noise."""
+    whole, init = padded(inputs, init) if solver.takes_padding else (inputs, init)
     spaces = _spaces(whole, solver)
+    # Looking at a dictionary that lies on an accelerator would copy it to the host.
+    is_on_host = isinstance(inputs.dictionary, np.ndarray) or (
+        is_direct() and jax.default_backend() == "cpu"
+    )
+    centres = not is_complex(inputs.dictionary) and (
+        not is_on_host or may_have_intercept(inputs.dictionary, inputs.measured)
+    )
     with stop_flag() as stop:
         # A direct call compiles a larger space only if the support turns out to need it.
         for tried in [(space,) for space in spaces] if is_direct() else [spaces]:
-            result = _fit(whole, solver, init, stop, prune, tried)
-            if not is_direct() or int(result.status) != OUTGROWN:
+            result = _fit(whole, solver, init, stop, prune, tried, centres)
+            if tried[-1] is None or np.asarray(result.status) != OUTGROWN:
                 break
     snapshots = inputs.counts[1]
     result = replace(
@@ -124,7 +145,7 @@ def _spaces(inputs: Inputs, solver: Solver) -> tuple[int | None, ...]:
     return (*capacities(inputs.dictionary.shape, inputs.prior.size, inputs.width), None)
 
 
-@partial(entry_point, static=("prune", "spaces"))
+@partial(entry_point, static=("prune", "spaces", "centres"))
 def _fit(
     inputs: Inputs,
     solver: Solver,
@@ -132,9 +153,12 @@ def _fit(
     stop: Array | None,
     prune: bool,
     spaces: tuple[int | None, ...],
+    centres: bool,
 ) -> Fit:
     scaled = scale(inputs, init)
-    problem, barely_varies = with_constants(replace(scaled.problem, stop=stop), inputs.measured)
+    problem, barely_varies = replace(scaled.problem, stop=stop), jnp.array(False)
+    if centres:
+        problem, barely_varies = with_constants(problem, inputs.measured)
     problem, given, units, fault = solver.admit(scaled._replace(problem=problem.shortened()))
     too_small = inputs.is_noise_given and jnp.any(2 * given.noise < problem.least_noise)
     proposal = None
@@ -185,13 +209,6 @@ def _solve_in_turn(
     proposal: Proposal | None,
 ) -> Solved:
     """Solve in the first of the spaces that holds the support."""
-    if proposal is not None and type(solver) is not Newton:
-        # The noise does not depend on the solver.
-        found = solve(Newton(solver.tol), problem, given, False, proposal, False)
-        given = given._replace(noise=found.solution.parameters.noise)
-        return found._replace(
-            solution=solve(solver, problem, given, has_init, None, prune).solution
-        )
 
     def solve_in(capacity: int | None) -> Solved:
         return solve(solver, replace(problem, capacity=capacity), given, has_init, proposal, prune)

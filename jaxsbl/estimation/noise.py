@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxsbl.estimation.pruning import significant_gain
 from jaxsbl.estimation.subspace import split_subspaces, tail_noise
-from jaxsbl.linalg import abs2, epsilon, safe_divide
+from jaxsbl.linalg import abs2, epsilon, safe_divide, select
 from jaxsbl.model.intercept import centred
 from jaxsbl.model.problem import Problem
 from jaxsbl.solvers.driver import Progress, Solution
@@ -75,25 +75,35 @@ def _levels(problem: Problem, variance: Array) -> Array:
     return jnp.maximum(problem.levels_at(share), problem.least_levels)
 
 
-def stands(problem: Problem, proposal: Proposal, progress: Progress) -> Array:
-    """Whether the noise of the first fit can be the estimate."""
-    solution = progress.solution
+class Verdict(NamedTuple):
+    """On the noise of the first fit."""
+
+    stands: Array
+    """Whether it can be the estimate."""
+    is_useless: Array
+    """Whether it says so little that the search for significant blocks must start afresh."""
+
+
+def judge(problem: Problem, proposal: Proposal, progress: Progress) -> Verdict:
     # Eigenvalues can also be alike because the sources outnumber the snapshots. The fit then
     # explains much of what they took for noise.
-    is_confirmed = jnp.all(progress.levels >= _CONFIRMED * solution.parameters.noise)
-    is_harmless = _absorbed_share(problem, solution) < _HARMLESS
-    return jnp.where(proposal.is_from_eigenvalues, is_confirmed, is_harmless)
+    is_confirmed = jnp.all(progress.levels >= _CONFIRMED * progress.solution.parameters.noise)
+    absorbed = _absorbed_share(problem, progress.solution)
+    from_eigenvalues = Verdict(is_confirmed, ~is_confirmed)
+    from_evidence = Verdict(absorbed < _HARMLESS, _has_collapsed(problem, absorbed))
+    return select(proposal.is_from_eigenvalues, from_eigenvalues, from_evidence)
 
 
 def is_worth_giving_up(problem: Problem, solution: Solution) -> Array:
     """Whether to stop a first fit that learns the noise, because that will not stand."""
-    is_harmful = _absorbed_share(problem, solution) > 1.5 * _HARMLESS
-    return has_collapsed(problem, solution) | (is_harmful & (solution.optimality < _ROUGH))
+    absorbed = _absorbed_share(problem, solution)
+    is_settled = solution.optimality < _ROUGH
+    return _has_collapsed(problem, absorbed) | (is_settled & (absorbed > 1.5 * _HARMLESS))
 
 
-def has_collapsed(problem: Problem, solution: Solution) -> Array:
-    """Whether atoms stand in for the noise. In support space, they would first outgrow it."""
-    return (_absorbed_share(problem, solution) > _COLLAPSED) & (problem.capacity is None)
+def _has_collapsed(problem: Problem, absorbed: Array) -> Array:
+    # In support space, atoms that stand in for the noise would soon outgrow the space.
+    return (absorbed > _COLLAPSED) & (problem.capacity is None)
 
 
 def strengths(problem: Problem, solution: Solution) -> Array:
@@ -106,5 +116,6 @@ def _absorbed_share(problem: Problem, solution: Solution) -> Array:
     """About how much of the noise the blocks that are not significant have taken for signal."""
     amplitudes, powers = problem.bins * problem.size, strengths(problem, solution)
     gains = problem.nats * amplitudes * (powers - jnp.log1p(powers))
-    absorbed = amplitudes * jnp.sum(powers * (gains < significant_gain(problem)))
+    doubt = jnp.maximum(1 - gains / significant_gain(problem), 0) ** 2
+    absorbed = amplitudes * jnp.sum(powers * doubt)
     return absorbed / jnp.maximum(problem.rank.sum(), 1)

@@ -152,8 +152,8 @@ def _planned(
     is_first, is_polished = phase == Phase.FIRST, phase == Phase.POLISH
     if proposal is not None:
         state = state._replace(estimate=select(is_first | is_polished, solution, state.estimate))
-        stands = is_first & noise.stands(problem, proposal, progress)
-        phase = jnp.where(stands, Phase.FINAL, jnp.where(is_first, Phase.THIN, phase))
+        verdict = noise.judge(problem, proposal, progress)
+        phase = jnp.where(is_first, jnp.where(verdict.stands, Phase.FINAL, Phase.THIN), phase)
     is_fitted = (phase == Phase.FINAL) | (phase == Phase.PRUNE)
     is_counted = (phase == Phase.FINAL) | (solution.status == OUTGROWN)
     steps, status = select(
@@ -174,7 +174,7 @@ def _planned(
             search,
             progress,
             examined,
-            is_first & (proposal.is_from_eigenvalues | noise.has_collapsed(problem, solution)),
+            is_first & verdict.is_useless,
         )
         thinned = _Plan(
             jnp.where(step.is_over, Phase.POLISH, Phase.THIN), step.parameters, step.restarts

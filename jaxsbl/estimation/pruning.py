@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import ndtri
 
 from jaxsbl.linalg import (
     abs2,
@@ -132,7 +131,9 @@ def without_insignificant(problem: Problem, solution: Solution, examined: Examin
 def significant_gain(problem: Problem, misfit: Misfit | None = None) -> Array:
     """The gain that noise alone, with the given misfit, seldom gives to any block."""
     # Under noise alone, twice a block's gain is the square of the positive part of a normal.
-    gain = ndtri(_FALSE_ALARMS / problem.choices) ** 2 / 2
+    # This inverts the normal's tail to within 0.05.
+    surprise = jnp.log(problem.choices / _FALSE_ALARMS)
+    gain = surprise - jnp.log(4 * jnp.pi * (surprise - 1)) / 2
     if misfit is None:
         return gain
     amplitudes = problem.bins * problem.size

@@ -104,7 +104,7 @@ def epsilon(a: Array) -> float:
 
 def select(condition: ArrayLike, chosen: T, otherwise: T) -> T:
     """``jnp.where`` over two pytrees of one structure."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
 
 
 def largest(values: Array, count: int) -> Array:

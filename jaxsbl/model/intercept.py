@@ -7,41 +7,55 @@ are small. So a start is found for the centred problem, and the intercept is giv
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxsbl.linalg import abs2, adjoint, largest, matmul, safe_divide
+from jaxsbl.linalg import abs2, adjoint, branch, is_traced, matmul, safe_divide
+from jaxsbl.model.arrays import is_complex
 from jaxsbl.model.problem import Problem
 
 # Single precision cannot cancel the mean of a feature that varies by less than this share of it.
 _LEAST_VARIATION = 3e-3
 
 
+def may_have_intercept(dictionary: Any, measured: Any) -> Any:
+    """Whether any atom is the same on the first three measured sensors.
+
+    That rules out most dictionaries without a pass over them. Where the dictionary is known, it
+    also spares compiling the rest of this module. The constant steering vector of an array's
+    broadside is a direction like any other, so only a real dictionary has an intercept.
+    """
+    if is_complex(dictionary) or len(measured) == 1:
+        return False
+    xp: Any = jnp if is_traced((dictionary, measured)) else np
+    first_bin = xp.asarray(dictionary).reshape(-1, dictionary.shape[-1])
+    rows = first_bin[xp.argsort(~measured, stable=True)[:3]]
+    found = xp.all((rows == rows[0]) & (rows != 0), axis=0).any()
+    return found if xp is jnp else bool(found)
+
+
 def with_constants(problem: Problem, measured: Array) -> tuple[Problem, Array]:
     """The problem with `Dictionary.constants`, and whether one has a very nearly constant partner.
 
-    The constant steering vector of an array's broadside is a direction like any other, so only a
-    real dictionary has an intercept. ``measured`` marks the user's sensors.
+    ``measured`` marks the user's sensors.
     """
     atoms = lax.stop_gradient(problem.dictionary.matrix)
-    if jnp.iscomplexobj(atoms):
-        return problem, jnp.array(False)
-    rows = largest(measured, min(3, len(measured)))
 
     def compare_all_rows() -> tuple[Array, Array]:
         values = atoms.astype(jnp.result_type(atoms, float))
-        first = values[:, rows[:1]]
+        first = values[:, measured.argmax(keepdims=True)]
         size = jnp.abs(first).min(axis=(0, 1))
         variation = jnp.where(measured[:, None], jnp.abs(values - first), 0).max(axis=(0, 1))
         constants = (variation == 0) & (size > 0)
         nearly = (variation > 0) & (variation < _LEAST_VARIATION * size)
         return constants, constants.any() & nearly.any()
 
-    # Three rows rule out most dictionaries, which spares a pass over a large one.
-    some = atoms[0, rows]
-    alike = jnp.all((some == some[0]) & (some != 0), axis=0) & measured[rows].all()
-    constants, barely_varies = lax.cond(alike.any(), compare_all_rows, lambda: (alike, False))
+    none = jnp.zeros(atoms.shape[-1], bool), jnp.array(False)
+    is_possible = may_have_intercept(atoms, measured)
+    constants, barely_varies = branch(is_possible, compare_all_rows, lambda: none)
     dictionary = replace(problem.dictionary, constants=constants)
     return replace(problem, dictionary=dictionary), barely_varies
 

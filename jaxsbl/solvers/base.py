@@ -61,6 +61,8 @@ class Solver(Part, ABC):
 
     learns_prior: ClassVar[bool] = False
     """Whether `update` learns the prior's unknowns. If not, the driver does."""
+    takes_padding: ClassVar[bool] = False
+    """Whether a direct call may add blocks of zeros and unmeasured sensors to share a program."""
     uses_pools: ClassVar[bool] = False
     """Whether `update` may be given only the most promising blocks of a large dictionary."""
 

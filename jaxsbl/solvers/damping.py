@@ -43,6 +43,8 @@ class Attempt(NamedTuple):
     is_lower: Array
     is_useful: Array
     """Whether the next step may be bolder."""
+    damping: Array
+    """With which it was taken."""
 
 
 def descend(
@@ -55,8 +57,8 @@ def descend(
 
     def advance(state: Descent) -> Descent:
         trial = attempt(state)
-        bolder = jnp.maximum(state.damping / _DAMPING_FACTOR, 10 * epsilon(state.damping))
-        safer = jnp.maximum(state.damping * _DAMPING_FACTOR, _DAMPING_AFTER_FAILURE)
+        bolder = jnp.maximum(trial.damping / _DAMPING_FACTOR, 10 * epsilon(state.damping))
+        safer = jnp.maximum(trial.damping * _DAMPING_FACTOR, _DAMPING_AFTER_FAILURE)
         return Descent(
             point=select(trial.is_lower, trial.point, state.point),
             damping=jnp.where(trial.is_useful, bolder, safer),
@@ -76,11 +78,12 @@ class Quadratic(NamedTuple):
 
     gradient: Array
     hessian: Array
-    fallback: Array
-    """Positive semidefinite, to stand in for a Hessian that proves indefinite."""
+    fallback: Array | None
+    """Positive semidefinite, for a Hessian that proves indefinite. Without it, that is damped more."""
     norms: Array
     """The square root of each unknown's Fisher information. An unknown with 0 is held."""
-    lower: Array
+    lower: Array | None
+    """None goes with no fallback."""
 
 
 class Step(NamedTuple):
@@ -89,21 +92,43 @@ class Step(NamedTuple):
     """Whether it is the minimum of the model, and not only the best that was met."""
     indefinite: Array
     """Whether the Hessian proved indefinite, and was replaced."""
+    damping: Array
 
 
 def newton_step(model: Quadratic, damping: Array) -> Step:
     """Minimise the model, with ``damping`` times the Fisher information added to its diagonal."""
     scale = safe_divide(1, model.norms)
-    hessian, fallback = (
-        matrix * scale * scale[:, None] + damping * identity_like(matrix)
-        for matrix in (model.hessian, model.fallback)
-    )
+    gradient, identity = model.gradient * scale, identity_like(model.hessian)
+    hessian = model.hessian * scale * scale[:, None]
+    if model.fallback is None or model.lower is None:
+        step = _definite_minimum(hessian, gradient, damping)
+        return step._replace(change=step.change * scale)
+    fallback = model.fallback * scale * scale[:, None]
     lower = jnp.where(model.norms > 0, model.lower * model.norms, 0)
-    step = _bounded_minimum(hessian, fallback, model.gradient * scale, lower)
+    step = _bounded_minimum(
+        hessian + damping * identity, fallback + damping * identity, gradient, lower
+    )
     # An unknown that reaches its bound must land on it exactly, so that a γ becomes 0.
     is_bound = (step.change <= lower) & (lower < 0)
     change = jnp.where(is_bound, model.lower, jnp.maximum(step.change * scale, model.lower))
-    return step._replace(change=change)
+    return step._replace(change=change, damping=damping)
+
+
+def _definite_minimum(hessian: Array, gradient: Array, damping: Array) -> Step:
+    """Raise the damping until the Hessian is positive definite."""
+
+    def solve(failed: Step) -> Step:
+        damping = jnp.where(
+            failed.indefinite, jnp.maximum(5 * failed.damping, 1e-4), failed.damping
+        )
+        change = -solve_positive(hessian + damping * identity_like(hessian), gradient[:, None])[
+            :, 0
+        ]
+        # A failed factorisation makes every entry NaN.
+        return Step(change, ~jnp.isnan(change[0]), jnp.isnan(change[0]), damping)
+
+    first = Step(gradient, jnp.array(False), jnp.array(False), damping)
+    return lax.while_loop(lambda step: ~step.solved & (step.damping < 1e9), solve, first)
 
 
 class _Pivoting(NamedTuple):
@@ -125,12 +150,11 @@ def _bounded_minimum(hessian: Array, fallback: Array, gradient: Array, lower: Ar
         return ~state.best.solved & (state.pivots < _MAX_PIVOTS)
 
     def pivot(state: _Pivoting) -> _Pivoting:
-        (best, _, indefinite), least, free, pivots = state
+        (best, _, indefinite, damping), least, free, pivots = state
         matrix = jnp.where(indefinite, fallback, hessian)
         right = jnp.where(free, -gradient - matvec(matrix, jnp.where(free, 0, lower)), lower)
         reduced = jnp.where(free & free[:, None], matrix, identity_like(matrix))
         step = solve_positive(reduced, right[:, None])[:, 0]
-        # A failed factorisation makes every entry NaN.
         failed = jnp.isnan(step[0])
 
         feasible = jnp.maximum(step, lower)
@@ -139,9 +163,9 @@ def _bounded_minimum(hessian: Array, fallback: Array, gradient: Array, lower: Ar
         best, least = jnp.where(value < least, feasible, best), jnp.fmin(value, least)
         guess = jnp.where(failed, free, jnp.where(free, step > lower, gradient + pull < 0))
         done = jnp.where(failed, indefinite, jnp.all(guess == free))
-        return _Pivoting(Step(best, done, indefinite | failed), least, guess, pivots + 1)
+        return _Pivoting(Step(best, done, indefinite | failed, damping), least, guess, pivots + 1)
 
     no, free = jnp.array(False), (lower < 0) | (gradient < 0)
-    standing = Step(jnp.zeros_like(lower), no, no)
+    standing = Step(jnp.zeros_like(lower), no, no, jnp.zeros((), lower.dtype))
     first = _Pivoting(standing, jnp.zeros((), lower.dtype), free, jnp.int32(0))
     return lax.while_loop(unfinished, pivot, first).best

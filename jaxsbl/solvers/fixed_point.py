@@ -1,5 +1,7 @@
 """The classical rules, each of which multiplies γ by a function of s and q."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -20,6 +22,7 @@ class EM(Solver):
 
     tol: ArrayLike = 1e-2
     max_steps: ArrayLike = 50_000
+    takes_padding: ClassVar[bool] = True
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
         gamma = parameters.gamma
@@ -36,6 +39,7 @@ class MacKay(Solver):
 
     tol: ArrayLike = 1e-3
     max_steps: ArrayLike = 50_000
+    takes_padding: ClassVar[bool] = True
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
         return _multiply(parameters, evidence.ratio, evidence.s)
@@ -47,6 +51,7 @@ class Convex(Solver):
 
     tol: ArrayLike = 1e-3
     max_steps: ArrayLike = 50_000
+    takes_padding: ClassVar[bool] = True
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
         return _multiply(parameters, safe_sqrt(evidence.ratio), evidence.s)

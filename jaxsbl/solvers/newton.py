@@ -15,6 +15,10 @@ from jaxsbl.solvers.selection import choose_working_set, derivative_size, is_out
 from jaxsbl.solvers.start import Schedule, dense_start
 from jaxsbl.solvers.working_set import solve_working_set
 
+# The most steps on a working set, and the factor by which they aim to lower the optimality. In
+# support space those steps cost far less than a scan, so it pays to take more.
+_BRIEF, _THOROUGH = (4, 0.1), (10, 0.01)
+
 
 @pytree
 class Newton(Solver):
@@ -28,6 +32,7 @@ class Newton(Solver):
     tol: ArrayLike = 1e-3
     max_steps: ArrayLike = 500
 
+    takes_padding: ClassVar[bool] = True
     uses_pools: ClassVar[bool] = True
 
     def start(self, problem: Problem, parameters: Parameters) -> Array:
@@ -49,12 +54,12 @@ class Newton(Solver):
             shortened = coordinates(jnp.concatenate([columns, data], axis=-1))
             columns, data = jnp.split(shortened, columns.shape[-1:], axis=-1)
 
-        tol = self.tol / 2
+        tol, (steps, gain) = self.tol / 2, _BRIEF if problem.capacity is None else _THOROUGH
         if len(blocks) < problem.blocks or parameters.prior is not None:
             # It is wasteful to polish what the next scan, or the prior's step, will change.
             gap = optimality(parameters.gamma, evidence.s, evidence.q)
-            tol = jnp.maximum(tol, jnp.minimum(gap, 1) / 10)
-        gamma = solve_working_set(problem, columns, data, gamma, tol, self.tol)
+            tol = jnp.maximum(tol, jnp.minimum(gap, 1) * gain)
+        gamma = solve_working_set(problem, columns, data, gamma, tol, self.tol, steps)
         return parameters._replace(
             gamma=parameters.gamma.at[blocks].set(gamma, unique_indices=True)
         )

@@ -74,7 +74,7 @@ def step_shared(
         # Close to the minimum every step is good, and gains less than the rounding of the cost.
         rounding = epsilon(zero) ** 0.75 * (problem.rank.sum() + jnp.abs(point.cost))
         is_lower = (state.steps == 0) | (trial.cost < point.cost + rounding)
-        return Attempt(trial, is_lower, is_lower)
+        return Attempt(trial, is_lower, is_lower, state.damping)
 
     def unfinished(state: Descent) -> Array:
         return state.steps < 1 + (state.point.optimality > tol)

@@ -48,11 +48,6 @@ class SplittingSolver(Solver):
     shares: ArrayLike | None = None
 
     def admit(self, scaled: Scaled) -> Scaled:
-        if not scaled.problem.has_white_noise:
-            raise ValueError(
-                f"{type(self).__name__} splits white noise, so it cannot learn a "
-                f"{type(scaled.problem.noise).__name__}: use the default, Newton()"
-            )
         shares = self.noise_shares(scaled.problem)
         valid = jnp.all(shares > 0) & (jnp.abs(shares.sum() - 1) < 1e-4)
         return scaled.refuse_if(~valid, Status.BAD_SHARES)

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import abs2, largest, loop_until_stopped, matmul, qr, safe_divide, times_adjoint
+from jaxsbl.model.curvature import coherence
 from jaxsbl.model.evidence import in_support, whitened_traces
 from jaxsbl.model.factors import rough_whitener
 from jaxsbl.model.intercept import about_intercept
@@ -41,6 +42,7 @@ class _DenseState(NamedTuple):
     explained: Array
     """How much of the whitened data each block explains, or 0 if its γ is on its way to zero."""
     steps: Array
+    whitener: Array
 
 
 def dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -> Array:
@@ -61,10 +63,10 @@ def _dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -
         whitener = rough_whitener(noise + signal)
         s, q = whitened_traces(problem, matmul(whitener, columns), matmul(whitener, problem.data))
         explained, floor = gamma * q * in_support(gamma, s, q), state.floor * schedule.decay
-        return _DenseState(gamma * safe_divide(q, s), floor, explained, state.steps + 1)
+        return _DenseState(gamma * safe_divide(q, s), floor, explained, state.steps + 1, whitener)
 
     zeros = jnp.zeros_like(uniform)
-    first = _DenseState(zeros, uniform * _FIRST_FLOOR, zeros, jnp.int32(0))
+    first = _DenseState(zeros, uniform * _FIRST_FLOOR, zeros, jnp.int32(0), problem.identity)
     last = loop_until_stopped(problem.stop, lambda state: state.steps < steps, step, first)
     size = working_size(problem)
     if size == problem.blocks:
@@ -72,9 +74,27 @@ def _dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -
     usual = most = 3 * size // 4
     if schedule.keeps_more is not False and problem.capacity is None:
         most = min(problem.blocks, max(size, _LEAST_ATOMS // problem.size))
+    if problem.capacity is not None:
+        return _without_twins(problem, columns, last, usual)
     ranked = last.explained[largest(last.explained, most)]
     least = jnp.where(schedule.keeps_more, ranked[-1], ranked[usual - 1])
     return jnp.where(last.explained > least, last.gamma, 0)
+
+
+def _without_twins(problem: Problem, columns: Array, state: _DenseState, count: int) -> Array:
+    """γ on ``count`` blocks, each of which takes over from the weaker ones that are most like it.
+
+    In a kernel dictionary the blocks that explain most all lie round the same few places.
+    """
+    leaders = largest(state.explained, min(6 * count, problem.blocks))
+    atoms = matmul(state.whitener, columns[..., problem.dictionary.atoms_of(leaders)])
+    alike = jnp.nan_to_num(coherence(atoms, problem.size))
+    # The less a block is like any stronger one, the more it adds.
+    novelty = 1 - jnp.tril(alike, -1).max(axis=1)
+    chosen = largest(novelty * state.explained[leaders], count)
+    gamma = jnp.where(state.explained > 0, state.gamma, 0)[leaders]
+    merged = jnp.zeros(count, gamma.dtype).at[alike[chosen].argmax(axis=0)].add(gamma)
+    return jnp.zeros_like(state.gamma).at[leaders[chosen]].set(merged)
 
 
 def sketch_of(problem: Problem) -> Problem:
@@ -88,5 +108,5 @@ def sketch_of(problem: Problem) -> Problem:
     blocks = spread_evenly(problem, count)
     if problem.dictionary.constants is not None:
         # Centring needs the whole of the intercept. Without one, this is the first block again.
-        blocks = blocks.at[0].set(problem.dictionary.constants.argmax() // problem.size)
+        blocks = jnp.append(problem.dictionary.constants.argmax() // problem.size, blocks[1:])
     return problem.projected(qr(problem.take(blocks).joined())[0])

@@ -28,7 +28,7 @@ from jaxsbl.model.evidence import optimality
 from jaxsbl.model.problem import Problem
 from jaxsbl.solvers.damping import NEAR, Attempt, Descent, Quadratic, descend, newton_step
 
-_STEPS, _STEPS_AT_SADDLE = 4, 60
+_STEPS_AT_SADDLE = 60
 
 
 class _Point(NamedTuple):
@@ -46,11 +46,17 @@ class _Point(NamedTuple):
 
 
 def solve_working_set(
-    problem: Problem, columns: Array, data: Array, gamma: Array, tol: ArrayLike, last_tol: ArrayLike
+    problem: Problem,
+    columns: Array,
+    data: Array,
+    gamma: Array,
+    tol: ArrayLike,
+    last_tol: ArrayLike,
+    most_steps: int,
 ) -> Array:
     """Lower the cost over the γ of ``columns``, which like ``data`` are whitened by Σ.
 
-    It takes a few steps towards an optimality of ``tol``. Within ``last_tol`` the fit would end,
+    It takes up to ``most_steps`` towards an optimality of ``tol``. Within ``last_tol`` the fit would end,
     so there it goes on until it has left any saddle, which the gradient cannot tell from a minimum.
     """
 
@@ -58,12 +64,12 @@ def solve_working_set(
         point, steps = state.point, state.steps
         at_saddle = point.may_be_saddle & (point.optimality <= last_tol)
         return jnp.where(
-            at_saddle, steps < _STEPS_AT_SADDLE, (point.optimality > tol) & (steps < _STEPS)
+            at_saddle, steps < _STEPS_AT_SADDLE, (point.optimality > tol) & (steps < most_steps)
         )
 
     def attempt(state: Descent) -> Attempt:
         point = state.point
-        change, solved, indefinite = newton_step(_quadratic(point, problem.size), state.damping)
+        change, solved, indefinite, _ = newton_step(_quadratic(point, problem.size), state.damping)
         momentum = point.momentum * (indefinite & (state.failures == 0))
         change = jnp.maximum(change + momentum, -point.gamma)
         trial, rise = _move(problem, point, change)
@@ -71,7 +77,10 @@ def solve_working_set(
         # A model whose minimum was not found can give endless tiny gains. Damping makes it easier.
         is_useful = (rise < 0) & (solved | (trial.optimality < 0.9 * point.optimality))
         return Attempt(
-            trial._replace(may_be_saddle=indefinite, momentum=momentum), rise < 0, is_useful
+            trial._replace(may_be_saddle=indefinite, momentum=momentum),
+            rise < 0,
+            is_useful,
+            state.damping,
         )
 
     # Columns of unit norm keep the fourth powers in the Hessian in range.
