@@ -1,4 +1,4 @@
-"""Choosing the sources: start from the peaks of a fit on the grid, then drop and add them."""
+"""Choosing the sources: start from the peaks of a rough fit on the grid, then drop and add them."""
 
 from typing import NamedTuple
 
@@ -10,12 +10,13 @@ from jaxsbl.estimation.pruning import gains_of
 from jaxsbl.linalg import abs2, largest, loop_until_stopped, principal_axes, safe_divide, select
 from jaxsbl.model.evidence import scan
 from jaxsbl.model.problem import Parameters
-from jaxsbl.solvers.driver import Task, begin, minimize
-from jaxsbl.solvers.newton import Newton
+from jaxsbl.solvers.selection import choose_pool, pool_size
+from jaxsbl.solvers.start import Schedule, dense_steps
 
 # About the chance that noise alone yields a source.
 _FALSE_ALARMS = 0.02
-_GRID_SOLVER = Newton(tol=0.02, max_steps=4)
+# Enough steps of MacKay's rule to part the peaks. Refining the sources does the rest.
+_GRID_SCHEDULE = Schedule(steps=16, decay=0.4)
 # The grid is too coarse for a noise below this share of the data's power.
 _GRID_NOISE = 3e-3
 # The tolerance in log-evidence and the steps of a refinement: while searching, and at the end.
@@ -106,11 +107,14 @@ def _grid_peaks(scene: Scene, places: int) -> Sources:
     noise = jnp.maximum(noise, _GRID_NOISE * safe_divide(problem.power, problem.rank))
     noise = jnp.where(problem.power > 0, noise, scene.noise)
     start = Parameters(jnp.zeros(problem.blocks, noise.dtype), noise, None)
-    fitted = minimize(_GRID_SOLVER, problem, Task(_GRID_SOLVER.start), begin(problem, start))
-    gamma = fitted.solution.parameters.gamma
+    points = jnp.arange(problem.blocks)
+    if pool_size(problem) < problem.blocks:
+        points = choose_pool(problem, start.gamma, *scan(problem, start))
+        problem, start = problem.take(points), start.take(points)
+    gamma = dense_steps(problem, start, _GRID_SCHEDULE).gamma
 
-    leaders = largest(gamma, min(3 * places, problem.blocks))
-    coordinates = scene.region.grid()[leaders]
+    leaders = largest(gamma, min(8 * places, problem.blocks))
+    coordinates = scene.region.grid()[points[leaders]]
     directions = scene.region.directions(coordinates)
     near = (
         abs2(directions[:, None] - directions).sum(-1) < jnp.radians(1.7 * scene.region.step) ** 2

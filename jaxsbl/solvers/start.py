@@ -50,7 +50,8 @@ def dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) ->
     return about_intercept(problem, lambda centred: _dense_start(centred, parameters, schedule))
 
 
-def _dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -> Array:
+def dense_steps(problem: Problem, parameters: Parameters, schedule: Schedule) -> _DenseState:
+    """Take the steps of a schedule from a uniform γ."""
     columns = problem.columns(parameters)
     noise = problem.variances(parameters.noise)[..., None] * problem.identity
     uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
@@ -67,7 +68,11 @@ def _dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -
 
     zeros = jnp.zeros_like(uniform)
     first = _DenseState(zeros, uniform * _FIRST_FLOOR, zeros, jnp.int32(0), problem.identity)
-    last = loop_until_stopped(problem.stop, lambda state: state.steps < steps, step, first)
+    return loop_until_stopped(problem.stop, lambda state: state.steps < steps, step, first)
+
+
+def _dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -> Array:
+    last, columns = dense_steps(problem, parameters, schedule), problem.columns(parameters)
     size = working_size(problem)
     if size == problem.blocks:
         return jnp.where(last.explained > 0, last.gamma, 0)
