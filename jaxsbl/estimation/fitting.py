@@ -59,7 +59,8 @@ def fit(
         with a leading bins axis. ``None`` estimates one variance for each bin, and a `Noise` such
         as `ScaledNoise` or `SensorNoise` estimates the levels of that model.
     prior
-        `Blocks` of atoms that share a variance, or another `Prior`. By default each atom has its own.
+        `Blocks` of atoms that share a variance, or another `Prior`. By default each atom has its
+        own.
     solver
         By default `Newton`.
     init

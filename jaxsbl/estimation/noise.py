@@ -4,7 +4,7 @@ The estimate is the noise that maximises the evidence of the significant blocks.
 would not do: many dictionaries can build the identity, so that their atoms stand in for the noise.
 """
 
-import os
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jaxsbl.model.intercept import centred
 from jaxsbl.model.problem import Problem
 from jaxsbl.solvers.driver import Progress, Solution
 
-E = lambda k, d: float(os.environ.get(k, d))
-
 # With nothing better to go by, the first fit assumes that this share of the power is noise.
 _FIRST_SHARE = 0.1
 # Eigenvalues propose a level when at least this many, and more than half of them, are alike.
@@ -29,9 +27,9 @@ _ENOUGH_SNAPSHOTS = 32
 _CONFIRMED = 0.75
 # Weak blocks may absorb the first share of the noise without harm. Past the second, the maximum of
 # the evidence is falling towards no noise at all, and says nothing of the true level.
-_HARMLESS, _COLLAPSED = E("HARM", 0.04), E("COLL", 0.25)
+_HARMLESS, _COLLAPSED = 0.04, 0.25
 # This optimality is enough for a fit whose noise will not stand.
-_ROUGH = E("RO", 0.2)
+_ROUGH = 0.2
 
 
 class Proposal(NamedTuple):
@@ -84,14 +82,23 @@ class Verdict(NamedTuple):
     """Whether it says so little that the search for significant blocks must start afresh."""
 
 
-def judge(problem: Problem, proposal: Proposal, progress: Progress) -> Verdict:
-    # Eigenvalues can also be alike because the sources outnumber the snapshots. The fit then
-    # explains much of what they took for noise.
-    is_confirmed = jnp.all(progress.levels >= _CONFIRMED * progress.solution.parameters.noise)
-    absorbed = _absorbed_share(problem, progress.solution)
-    from_eigenvalues = Verdict(is_confirmed, ~is_confirmed)
+def judge(problem: Problem, proposal: Proposal, progress: Progress, dispersion: Array) -> Verdict:
+    """Judge the first fit, given the dispersion of its `Misfit`."""
+    absorbed = _absorbed_share(
+        replace(problem, snapshots=problem.snapshots / dispersion), progress.solution
+    )
+    from_eigenvalues = Verdict(is_confirmed(progress), ~is_confirmed(progress))
     from_evidence = Verdict(absorbed < _HARMLESS, _has_collapsed(problem, absorbed))
     return select(proposal.is_from_eigenvalues, from_eigenvalues, from_evidence)
+
+
+def is_confirmed(progress: Progress) -> Array:
+    """Whether a fit leaves the noise nearly as much as the eigenvalues proposed.
+
+    They can also be alike because the sources outnumber the snapshots. The fit then explains much
+    of what they took for noise.
+    """
+    return jnp.all(progress.levels >= _CONFIRMED * progress.solution.parameters.noise)
 
 
 def is_worth_giving_up(problem: Problem, solution: Solution) -> Array:

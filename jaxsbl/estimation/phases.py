@@ -150,43 +150,41 @@ def _planned(
     phase, progress, search = state.plan.phase, state.progress, state.search
     solution, parameters = progress.solution, progress.solution.parameters
     is_first, is_polished = phase == Phase.FIRST, phase == Phase.POLISH
-    if proposal is not None:
-        state = state._replace(estimate=select(is_first | is_polished, solution, state.estimate))
-        verdict = noise.judge(problem, proposal, progress)
-        phase = jnp.where(is_first, jnp.where(verdict.stands, Phase.FINAL, Phase.THIN), phase)
-    is_fitted = (phase == Phase.FINAL) | (phase == Phase.PRUNE)
-    is_counted = (phase == Phase.FINAL) | (solution.status == OUTGROWN)
-    steps, status = select(
-        is_counted, (solution.steps, solution.status), (state.steps, state.status)
-    )
+    is_wanted = prune & ~is_polished & (phase != Phase.THIN)
+    if proposal is not None and search is not None:
+        is_beaten = (phase == Phase.FINAL) & thinning.is_beaten(problem, search, solution)
+        phase = jnp.where(is_beaten, Phase.THIN, phase)
+        is_wanted |= is_first & ~(proposal.is_from_eigenvalues & noise.is_confirmed(progress))
+        is_wanted |= (phase == Phase.THIN) & search.is_ready(progress)
+    examined = _examined_if(is_wanted, problem, progress)
 
-    is_thinning = phase == Phase.THIN
-    wanted = (is_fitted & prune) | (search is not None and is_thinning & search.is_ready(progress))
-    examined = _examined_if(wanted, problem, progress)
-    plan = _Plan(jnp.int32(Phase.DONE), parameters)
+    plan = _Plan(Phase.DONE, parameters)
     if prune:
         gamma = without_insignificant(problem, solution, examined)
         pruned = _Plan(Phase.PRUNE, parameters._replace(gamma=gamma))
         plan = select(jnp.any(gamma != parameters.gamma), pruned, plan)
-    if search is not None:
-        step = thinning.step(
-            problem,
-            search,
-            progress,
-            examined,
-            is_first & verdict.is_useless,
+    if proposal is not None and search is not None:
+        verdict = noise.judge(
+            problem, proposal, progress, jnp.maximum(examined.misfit.dispersion, 1)
         )
-        thinned = _Plan(
-            jnp.where(step.is_over, Phase.POLISH, Phase.THIN), step.parameters, step.restarts
-        )
-        plan, search = select(is_thinning, (thinned, step.search), (plan, search))
+        phase = jnp.where(is_first, jnp.where(verdict.stands, Phase.FINAL, Phase.THIN), phase)
+        step = thinning.step(problem, search, progress, examined, is_first & verdict.is_useless)
+        following = jnp.where(step.is_over, Phase.POLISH, Phase.THIN)
+        thinned = _Plan(following, step.parameters, step.restarts)
+        plan, search = select(phase == Phase.THIN, (thinned, step.search), (plan, search))
         # FINAL starts where a fit that was given this noise would.
         at_noise = final.parameters._replace(noise=parameters.noise)
         plan = select(is_polished, final._replace(parameters=at_noise), plan)
-    phase = jnp.where(status == OUTGROWN, Phase.DONE, plan.phase).astype(jnp.int32)
-    return state._replace(
-        plan=plan._replace(phase=phase), steps=steps, status=status, search=search
+        estimate = select(is_first | is_polished, solution, state.estimate)
+        state = state._replace(search=search, estimate=estimate)
+
+    is_outgrown = solution.status == OUTGROWN
+    is_reported = (phase == Phase.FINAL) | is_outgrown
+    steps, status = select(
+        is_reported, (solution.steps, solution.status), (state.steps, state.status)
     )
+    plan = plan._replace(phase=jnp.where(is_outgrown, Phase.DONE, plan.phase).astype(jnp.int32))
+    return state._replace(plan=plan, steps=steps, status=status)
 
 
 def _examined_if(wanted: ArrayLike, problem: Problem, progress: Progress) -> Examined:

@@ -13,6 +13,7 @@ from jaxsbl.linalg import (
     diagonal,
     gram,
     identity_like,
+    inner,
     largest,
     matmul,
     safe_divide,
@@ -92,31 +93,53 @@ def examine(problem: Problem, progress: Progress) -> Examined:
     in_use = 1 + 1 / (1 + parameters.gamma * s)
     blocks = largest(jnp.where(parameters.gamma > 0, in_use, scatter(problem) * (s > 0)), count)
     part, parameters = problem.take(blocks), parameters.take(blocks)
-    whitened = progress.factor.without_atoms().whitened(part)
-    return Examined(blocks, gains_of(whitened, parameters), _misfit(part, whitened, parameters))
+    factor = progress.factor.without_atoms()
+    whitened = factor.whitened(part)
+    courses = None if problem.courses is None else factor.whiten(problem.courses)
+    misfit = _misfit(whitened, _probes(part, whitened, parameters), courses)
+    return Examined(blocks, gains_of(whitened, parameters), misfit)
 
 
-def _misfit(problem: Problem, whitened: Problem, parameters: Parameters) -> Misfit:
-    """Compare A = Φᴴ Σ⁻¹ Φ with B = Φᴴ Σ⁻¹ S Σ⁻¹ Φ, its mean if the model is right."""
-    # Atoms have unit norm before they are whitened by Σ, so that those near a source count little.
+def _probes(problem: Problem, whitened: Problem, parameters: Parameters) -> Array:
+    """The whitened atoms that are not in use, as rows whose squares sum to 1."""
+    # Atoms have equal norms before Σ whitens them, so that those near a source count little.
     norms = safe_sqrt(column_sums(abs2(problem.columns(parameters))))[:, None]
     probes = whitened.columns(parameters) * safe_divide(
         problem.per_atom(parameters.gamma == 0), norms
     )
-    # The traces below are fourth powers, which must stay in range however small the noise is.
-    probes = safe_divide(probes, jnp.sqrt(abs2(probes).sum()))
-    a, b = gram(adjoint(probes)), gram(matmul(adjoint(probes), whitened.data))
-    level, squares = diagonal(b).sum(), abs2(a).sum()
+    return adjoint(safe_divide(probes, jnp.sqrt(abs2(probes).sum())))
 
-    # If S is a Wishart matrix, these are the mean and the relative deviation of ‖B − level A‖².
-    traces, is_real = abs2(diagonal(a).sum(axis=-1)).sum(), not jnp.iscomplexobj(a)
-    expected = level**2 * (traces + is_real * squares) / problem.snapshots
+
+def _misfit(whitened: Problem, probes: Array, courses: Array | None) -> Misfit:
+    # If the model is right, B = Φᴴ Σ⁻¹ S Σ⁻¹ Φ is a Wishart matrix whose mean is A = Φᴴ Σ⁻¹ Φ.
+    a, b = gram(probes), gram(matmul(probes, whitened.data))
+    level, squares, traces = diagonal(b).sum(), abs2(a).sum(), abs2(diagonal(a).sum(axis=-1)).sum()
+    is_real = not jnp.iscomplexobj(a)
+    expected = (traces + is_real * squares) / whitened.snapshots
     deviation = (2 if is_real else 2**0.5) * safe_divide(squares, jnp.sqrt(traces))
-    dispersion = safe_divide(abs2(b - level * a).sum(), expected)
-    # Only what chance cannot explain counts, and then its own uncertainty is added.
-    dispersion = jnp.where(dispersion > 1 + 2.5 * deviation, dispersion * (1 + deviation), 1)
-    excess = level - 1 - 2 * jnp.sqrt(squares * dispersion / problem.nats)
-    return Misfit(jnp.minimum(dispersion, problem.snapshots), jnp.maximum(excess, 0))
+    error = safe_divide(b, level) - a
+    size = abs2(error).sum()
+    dispersion = _beyond_chance(safe_divide(size, expected), deviation)
+    # A wrong dictionary leaves an error of low rank, which gives q/s a longer tail than sampling
+    # does. Skewness moves a threshold of z deviations up by about z/6 of itself, and z is near 3.3.
+    cubes = safe_divide(inner(matmul(error, error), error).sum(), size**1.5)
+    skewness = (8**0.5 if is_real else 2) * (cubes - jnp.sqrt(dispersion / whitened.snapshots))
+    dispersion *= (1 + 0.55 * jnp.maximum(skewness, 0) * (dispersion > 1)) ** 2
+
+    if courses is not None:
+        # The sum of the squared autocorrelations shows correlation in time far more precisely.
+        spectrum = abs2(jnp.fft.fft(matmul(probes, courses))).sum(axis=(0, 1))
+        peakedness = abs2(safe_divide(spectrum, spectrum.mean())).mean() / (1 + squares)
+        count = jnp.minimum(whitened.snapshots, len(spectrum))
+        deviation = 2 * squares * jnp.sqrt(jnp.maximum(peakedness, 1) / count)
+        dispersion = jnp.maximum(dispersion, _beyond_chance(peakedness, deviation))
+    excess = level - 1 - 2 * jnp.sqrt(squares * dispersion / whitened.nats)
+    return Misfit(jnp.minimum(dispersion, whitened.snapshots), jnp.maximum(excess, 0))
+
+
+def _beyond_chance(ratio: Array, deviation: Array) -> Array:
+    """A ratio that is clearly above 1, raised by its own relative deviation; or else 1."""
+    return jnp.where(ratio > 1 + 2.5 * deviation, ratio * (1 + deviation), 1)
 
 
 def without_insignificant(problem: Problem, solution: Solution, examined: Examined) -> Array:

@@ -12,23 +12,23 @@ from jax import Array
 from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
-from jaxsbl.estimation.noise import E, strengths
+from jaxsbl.estimation.noise import strengths
 from jaxsbl.estimation.pruning import Examined
 from jaxsbl.linalg import safe_divide, select
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.driver import Progress, Solution
 from jaxsbl.solvers.start import Schedule
 
-# Blocks are dropped at this optimality, or after so many steps.
-_SETTLED, _STEPS_PER_DROP = E("SET", 0.1), E("RS", 4)
-_DRIFT = E("DRIFT", 0.4)
-# At least this share of the support may be dropped at once.
-_DROPPED = E("DROP", 0.2)
+# A support is scored after one step, or at once at this optimality, provided that the next step
+# would change the logarithm of the noise by less than the drift; and after the most steps anyway.
+_SETTLED, _DRIFT, _MOST_STEPS = 0.1, 0.4, 4
 # A dense start assumes this many times less noise than the estimate before it. It is repeated if
 # its own estimate is not then this many times the assumption, because too much noise hides blocks.
-_DESCENT, _CLEARANCE, _MAX_PASSES = E("DESC", 30), E("CLR", 5), 6
-# What a block with a variance of its own must earn, in log-evidence, beyond the cost of naming it.
-_PRICE = E("PRICE", 1.5)
+_DESCENT, _CLEARANCE, _MAX_PASSES = 30, 5, 8
+# No block is added during a pass, so its start must go on until weak sources show.
+_THOROUGH = Schedule(steps=10, decay=0.45, keeps_more=True)
+# What a block with a γ of its own must earn, in log-evidence, beyond the cost of naming it.
+_PRICE = 1.5
 
 
 class _Model(NamedTuple):
@@ -43,9 +43,9 @@ class _Model(NamedTuple):
 class Search(NamedTuple):
     best: _Model
     assumed: Array
-    """The levels at which this pass started."""
+    """The levels of this pass's dense start, or 0 if it had none."""
     passes: Array
-    """How many dense starts there have been."""
+    """How many have ended."""
     steps: Array
     """Since the last drop."""
     improved: Array
@@ -62,79 +62,113 @@ class Search(NamedTuple):
         solution = progress.solution
         drift = jnp.abs(jnp.log(progress.levels / solution.parameters.noise)).mean()
         has_stepped = (solution.optimality < _SETTLED) | (self.steps > 0)
-        return (has_stepped & (drift < _DRIFT)) | (self.steps >= _STEPS_PER_DROP)
+        return (has_stepped & (drift < _DRIFT)) | (self.steps >= _MOST_STEPS)
 
 
 class Step(NamedTuple):
     search: Search
     parameters: Parameters
     """To evaluate next, or the best if the search is over."""
-    restarts: Array
-    is_over: Array
+    restarts: ArrayLike = False
+    is_over: ArrayLike = False
 
 
 def begin(parameters: Parameters) -> Search:
+    """A search that has scored nothing."""
     one, zero = jnp.ones((), parameters.gamma.dtype), jnp.int32(0)
     nothing = _Model(parameters, one * jnp.inf, one, one)
     return Search(nothing, jnp.zeros_like(parameters.noise), zero, zero, jnp.array(False), one)
 
 
 def schedule(is_thinning: ArrayLike) -> Schedule:
-    """No block is added during a pass, so its start must go on until weak sources show."""
-    return select(
-        is_thinning, Schedule(int(E("DS", 10)), E("DD", 0.45), keeps_more=True), Schedule()
-    )
+    """Of a dense start."""
+    return select(is_thinning, _THOROUGH, Schedule())
+
+
+def is_beaten(problem: Problem, search: Search, solution: Solution) -> Array:
+    """Whether a fit of every block outscores the best support, which then lacked some of them."""
+    nats = problem.nats / search.dispersion
+    lead = _margin(search, solution, nats) - _price(problem, solution, nats)
+    return (lead > 1) & ~search.is_new & (search.passes < _MAX_PASSES)
+
+
+def _margin(search: Search, solution: Solution, nats: Array) -> Array:
+    """A solution's log-evidence, less the best score."""
+    return nats * (search.best.cost - solution.cost) + search.best.price
 
 
 def step(
-    problem: Problem, search: Search, progress: Progress, examined: Examined, restarts: Array
+    problem: Problem, search: Search, progress: Progress, examined: Examined, abandons: Array
 ) -> Step:
-    """Score a solution, and choose the next point. ``examined`` is used if `Search.is_ready`."""
+    """Score a solution, and choose the next point; if it ``abandons`` this pass, a dense start.
+
+    ``examined`` is used only then, or if `Search.is_ready`.
+    """
     solution, parameters = progress.solution, progress.solution.parameters
-    is_ready, nats = search.is_ready(progress), problem.nats / search.dispersion
-    model = _Model(
-        parameters, solution.cost, _price(problem, solution, nats), examined.misfit.dispersion
-    )
-    margin = nats * (search.best.cost - model.cost) + search.best.price
-    best = select(is_ready & (margin > model.price), model, search.best)
-    improved = search.improved | (is_ready & (margin > model.price + 1))
+    is_scored, nats = search.is_ready(progress) | abandons, problem.nats / search.dispersion
+    price, margin = _price(problem, solution, nats), _margin(search, solution, nats)
+    model = _Model(parameters, solution.cost, price, _dispersion(problem, solution, examined))
+    best = select(is_scored & (margin > price), model, search.best)
+    improved = search.improved | (is_scored & (margin > price + 1))
 
-    gains = examined.gains.gains / search.dispersion
-    ranked, held = jnp.sort(gains), jnp.count_nonzero(gains < jnp.inf)
-    naming = 1 + jnp.log(problem.choices / jnp.maximum(jnp.count_nonzero(parameters.gamma), 1))
-    usual = jnp.minimum(
-        ranked[(_DROPPED * held).astype(int)],
-        jnp.maximum(E("HI", 3) * naming, E("HW", 4) * ranked[0]),
+    limit = search.dispersion * _limit(
+        problem, examined.gains.gains / search.dispersion, parameters
     )
-    limit = jnp.maximum(
-        usual, jnp.clip(ranked[(E("DROP2", 0.5) * held).astype(int)], 0, E("NM", 0.7) * naming)
-    )
-    dropped = is_ready & examined.gains.droppable(limit * search.dispersion)
+    dropped = is_scored & examined.gains.droppable(limit)
     gamma = parameters.gamma * safe_divide(solution.q, solution.s)
-    gamma = gamma.at[examined.blocks].multiply(~dropped)
-    moved = Parameters(gamma, progress.levels, parameters.prior)
-    steps = jnp.where(is_ready, 0, search.steps + 1)
-    going = Step(
-        search._replace(best=best, steps=steps, improved=improved),
-        moved,
-        jnp.array(False),
-        jnp.array(False),
+    moved = Parameters(
+        gamma.at[examined.blocks].multiply(~dropped), progress.levels, parameters.prior
     )
-
+    steps = jnp.where(is_scored, 0, search.steps + 1)
+    going_on = Step(search._replace(best=best, steps=steps, improved=improved), moved)
     # A pass ends once the evidence is below the best score: dropping blocks cannot raise the
     # evidence, and a price is never negative.
-    collapsed = restarts
-    has_ended = collapsed | (is_ready & ~(dropped.any() & (margin > 0)))
-    best = select(collapsed, search.best._replace(parameters=parameters), best)
-    is_discounted = best.dispersion > 2 * search.dispersion
-    is_hidden = improved & jnp.any(best.parameters.noise < _CLEARANCE * search.assumed)
+    has_ended = abandons | (is_scored & ~(dropped.any() & (margin > 0)))
+    return select(has_ended, _after_pass(problem, going_on.search, abandons), going_on)
+
+
+def _dispersion(problem: Problem, solution: Solution, examined: Examined) -> Array:
+    """That of the misfit, allowing for the correlation that a large support has itself removed."""
+    left = 1 - jnp.sum(solution.parameters.gamma * solution.s) / jnp.maximum(problem.rank.sum(), 1)
+    # With very few snapshots, what a large support leaves is too little to judge by.
+    dispersion = jnp.where(problem.snapshots > 8, examined.misfit.dispersion, 1)
+    return jnp.where(
+        dispersion > 1, dispersion / jnp.maximum(left, dispersion / problem.snapshots), 1
+    )
+
+
+def _limit(problem: Problem, gains: Array, parameters: Parameters) -> Array:
+    """The gain up to which blocks are dropped at once.
+
+    That is up to half of them if they gain well under their price. Otherwise it is a fifth, since
+    an overfitted support inflates every gain, but none that is far stronger than the weakest.
+    """
+    ranked, count = jnp.sort(gains), jnp.count_nonzero(gains < jnp.inf)
+    price = 1 + jnp.log(problem.choices / jnp.maximum(jnp.count_nonzero(parameters.gamma), 1))
+    fifth = jnp.minimum(ranked[count // 5], jnp.maximum(3 * price, 4 * ranked[0]))
+    return jnp.maximum(fifth, jnp.clip(ranked[count // 2], 0, 0.7 * price))
+
+
+def _after_pass(problem: Problem, search: Search, abandoned: Array) -> Step:
+    """Another dense start if the last may have missed blocks, and otherwise the best support."""
+    best = search.best.parameters
+    was_too_high = search.improved & jnp.any(best.noise < _CLEARANCE * search.assumed)
     can_descend = jnp.any(search.assumed > problem.least_levels)
-    again = (collapsed | is_discounted | (is_hidden & can_descend)) & (search.passes < _MAX_PASSES)
-    assumed = jnp.maximum(best.parameters.noise / _DESCENT, problem.least_levels)
-    dispersion = jnp.maximum(best.dispersion, search.dispersion)
-    following = Search(best, assumed, search.passes + 1, jnp.int32(0), jnp.array(False), dispersion)
-    start = best.parameters._replace(noise=jnp.where(again, assumed, best.parameters.noise))
-    return select(has_ended, Step(following, start, again, ~again), going)
+    was_overconfident = search.best.dispersion > 1.5 * search.dispersion
+    again = abandoned | was_overconfident | (was_too_high & can_descend)
+    again &= search.passes < _MAX_PASSES
+    assumed = jnp.maximum(best.noise / _DESCENT, problem.least_levels)
+    following = Search(
+        search.best,
+        assumed=again * assumed,
+        passes=search.passes + 1,
+        steps=jnp.int32(0),
+        improved=jnp.array(False),
+        dispersion=jnp.maximum(search.best.dispersion, search.dispersion),
+    )
+    return Step(
+        following, best._replace(noise=jnp.where(again, assumed, best.noise)), again, ~again
+    )
 
 
 def _price(problem: Problem, solution: Solution, nats: Array) -> Array:

@@ -53,6 +53,8 @@ class Problem:
     """The number of blocks that the user gave, whatever has been padded or taken since."""
     resolution: float = field(metadata=STATIC)
     """The least noise that the precision resolves, as a share of the data's power."""
+    courses: Array | None = None
+    """The first snapshots, whitened and in order, if there are enough to show a spectrum."""
     capacity: int | None = field(default=None, metadata=STATIC)
     """The most blocks for which Σ is factored in support space. None chooses sensor space."""
     stop: Array | None = None
@@ -145,7 +147,9 @@ class Problem:
         spanned = self.blocks * self.size + self.data.shape[2]
         if not is_tall(self.sensors, spanned) or not self.has_white_noise:
             return self
-        return self.with_rows(coordinates(self.joined()))
+        short = self.with_rows(coordinates(self.joined()))
+        # So few snapshots are their own root.
+        return replace(short, courses=None if self.courses is None else short.data)
 
     def projected(self, basis: Array) -> "Problem":
         """The problem without the parts of its atoms that lie outside orthonormal columns."""

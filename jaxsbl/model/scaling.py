@@ -37,6 +37,8 @@ from jaxsbl.model.whitening import (
 ZERO_NOISE = 4.0
 # Losing a γ moves q/s by about γ s, which below this is far inside any default tolerance.
 _NEGLIGIBLE = 1e-5
+# Correlation in time is measured on more snapshots than the first number, and up to the second.
+_FEW_COURSES, _MOST_COURSES = 8, 1024
 
 
 class Units(NamedTuple):
@@ -135,6 +137,7 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
     level, form, whitener, noise_valid = _split_noise(inputs, noise, data_unit, root)
     units = Units(data_unit, data_unit / atom_unit, form, whitener.log_det)
     data, measured = whiten(whitener.matrix, root), jnp.atleast_3d(whitener.matrix).any(axis=-1)
+    has_spectrum = not inputs.is_covariance and samples.shape[2] > _FEW_COURSES
     problem = Problem(
         dictionary=Dictionary(atoms, whitener.matrix / atom_unit, int(prior.size), data.dtype),
         prior=prior,
@@ -145,6 +148,7 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
         snapshots=lax.stop_gradient(snapshots),
         choices=lax.stop_gradient(choices),
         resolution=inputs.resolution,
+        courses=whiten(whitener.matrix, samples[..., :_MOST_COURSES]) if has_spectrum else None,
     )
     status = first_fault(
         (~_is_finite(atoms), Status.BAD_DICTIONARY),

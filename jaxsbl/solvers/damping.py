@@ -79,7 +79,7 @@ class Quadratic(NamedTuple):
     gradient: Array
     hessian: Array
     fallback: Array | None
-    """Positive semidefinite, for a Hessian that proves indefinite. Without it, that is damped more."""
+    """Positive semidefinite, to replace an indefinite Hessian. Without it, that is damped more."""
     norms: Array
     """The square root of each unknown's Fisher information. An unknown with 0 is held."""
     lower: Array | None

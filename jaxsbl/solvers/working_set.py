@@ -56,8 +56,9 @@ def solve_working_set(
 ) -> Array:
     """Lower the cost over the γ of ``columns``, which like ``data`` are whitened by Σ.
 
-    It takes up to ``most_steps`` towards an optimality of ``tol``. Within ``last_tol`` the fit would end,
-    so there it goes on until it has left any saddle, which the gradient cannot tell from a minimum.
+    It takes up to ``most_steps`` towards an optimality of ``tol``. Within ``last_tol`` the fit
+    would end, so there it goes on until it has left any saddle, which the gradient cannot tell from
+    a minimum.
     """
 
     def unfinished(state: Descent) -> Array:
