@@ -9,7 +9,7 @@ from jaxsbl.interruption import Interrupted
 from jaxsbl.learning import Learned, learn
 from jaxsbl.model.evidence import Evidence
 from jaxsbl.model.inputs import Covariance
-from jaxsbl.model.noises import Noise, ScaledNoise, SensorNoise
+from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, SensorNoise
 from jaxsbl.model.parts import pytree
 from jaxsbl.model.priors import Blocks, Prior
 from jaxsbl.model.problem import Parameters, Problem
@@ -33,6 +33,7 @@ __all__ = [
     "Covariance",
     "Evidence",
     "Fit",
+    "ImpulsiveNoise",
     "Interrupted",
     "Learned",
     "MacKay",

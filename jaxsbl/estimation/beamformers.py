@@ -11,7 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.filters import Design, measure_filters, unit_gain, wiener
+from jaxsbl.estimation.inference import outlier_weights
 from jaxsbl.estimation.loading import whiten_loaded
+from jaxsbl.estimation.outliers import with_noise
 from jaxsbl.estimation.result import Fit, check_fitted
 from jaxsbl.estimation.subspace import atom_norms, split_subspaces, tail_noise
 from jaxsbl.linalg import abs2, adjoint, entry_point, epsilon, is_concrete, matmul, safe_divide
@@ -127,15 +129,13 @@ def bartlett(
 @picks_precision
 def rvm_nu(dictionary: ArrayLike, data: Data, fit: Fit) -> Beamformer:
     """RVM-ν: `mvab` with the fitted Σ in place of S. Its peaks estimate the sources' powers."""
-    inputs, gamma = check_fitted(dictionary, data, fit)
-    return _trimmed(_rvm(*padded(inputs, gamma), unit_gain), inputs)
+    return _of_fit(dictionary, data, fit, unit_gain)
 
 
 @picks_precision
 def rvm_gamma(dictionary: ArrayLike, data: Data, fit: Fit) -> Beamformer:
     """RVM-γ: the filters of the posterior mean, w = γ Σ⁻¹ φ. Sharper than `rvm_nu`, and shrunk."""
-    inputs, gamma = check_fitted(dictionary, data, fit)
-    return _trimmed(_rvm(*padded(inputs, gamma), wiener), inputs)
+    return _of_fit(dictionary, data, fit, wiener)
 
 
 @picks_precision
@@ -169,6 +169,14 @@ def _check_inputs(
     if isinstance(noise, Noise):
         raise ValueError(f"only fit learns a {type(noise).__name__}: pass noise=fit.noise")
     return check_inputs(dictionary, data, noise, prior)
+
+
+def _of_fit(dictionary: ArrayLike, data: Data, fit: Fit, design: Design) -> Beamformer:
+    inputs, gamma = check_fitted(dictionary, data, fit)
+    if fit.is_impulsive and not inputs.is_covariance:
+        weights, _ = outlier_weights(inputs, gamma)
+        inputs = with_noise(inputs, weights, jnp.asarray(inputs.noise), weighs_data=True)
+    return _trimmed(_rvm(*padded(inputs, gamma), design), inputs)
 
 
 def _trimmed(result: Beamformer, inputs: Inputs) -> Beamformer:

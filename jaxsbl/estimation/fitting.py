@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +11,19 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.implicit import differentiable, has_derivative, trusted_if
+from jaxsbl.estimation.inference import posterior_of
 from jaxsbl.estimation.noise import Proposal, propose
+from jaxsbl.estimation.outliers import Weights, reweighted, with_noise
 from jaxsbl.estimation.phases import Solved, solve
 from jaxsbl.estimation.result import Fit
 from jaxsbl.linalg import abs2, entry_point, is_direct, is_traced, sequential_on_cpu, stop_flag
 from jaxsbl.model.arrays import is_complex
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.intercept import centred, may_have_intercept, with_constants
-from jaxsbl.model.noises import Noise, ScaledNoise, WhiteNoise
+from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, WhiteNoise
 from jaxsbl.model.padding import padded, trimmed
 from jaxsbl.model.precision import picks_precision
-from jaxsbl.model.priors import Prior
+from jaxsbl.model.priors import Blocks, Prior
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
 from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
@@ -57,7 +60,7 @@ def fit(
         A variance (0 is the smallest that the precision resolves), one for each sensor, or a
         covariance, whose null space counts as not measured; with bins, a scalar or any of these
         with a leading bins axis. ``None`` estimates one variance for each bin, and a `Noise` such
-        as `ScaledNoise` or `SensorNoise` estimates the levels of that model.
+        as `ScaledNoise`, `SensorNoise` or `ImpulsiveNoise` estimates that model.
     prior
         `Blocks` of atoms that share a variance, or another `Prior`. By default each atom has its
         own.
@@ -89,18 +92,42 @@ def fit(
     if prune not in (True, False):
         raise ValueError(f"prune must be True or False, not {prune!r}")
     gamma = None if init is None else check_gamma("init", init, inputs)
-    if inputs.is_noise_given or type(solver) is Newton:
-        return fit_inputs(inputs, solver, gamma, bool(prune), stacklevel=5)
+    finish = partial(fit_inputs, solver=solver, init=gamma, prune=bool(prune), stacklevel=5)
+    if isinstance(noise, ImpulsiveNoise):
+        inputs, first = _without_outliers(inputs, Newton(solver.tol))
+        result = replace(finish(inputs), noise=first.noise, is_impulsive=True)
+    elif inputs.is_noise_given or type(solver) is Newton:
+        return finish(inputs)
+    else:
+        # The noise does not depend on the solver.
+        first = fit_inputs(inputs, Newton(solver.tol), None, False, stacklevel=5)
+        result = finish(check_inputs(dictionary, data, first.noise, prior))
+    if is_direct():
+        return result
+    return replace(result, status=jnp.where(first.converged, result.status, first.status))
 
-    # The noise does not depend on the solver.
-    first = fit_inputs(inputs, Newton(solver.tol), None, False, stacklevel=5)
-    inputs = check_inputs(dictionary, data, first.noise, prior)
-    result = fit_inputs(inputs, solver, gamma, bool(prune), stacklevel=5)
-    return (
-        result
-        if is_direct()
-        else replace(result, status=jnp.where(first.converged, result.status, first.status))
-    )
+
+def _without_outliers(inputs: Inputs, solver: Newton) -> tuple[Inputs, Fit]:
+    """Weighted inputs whose noise is given, and the fit that found it, with its typical noise."""
+    inputs = replace(inputs, noise_model=WhiteNoise())
+
+    def estimate(weights: Weights) -> tuple[Any, Array, Fit]:
+        shaped = with_noise(inputs, weights, np.ones((), inputs.real_dtype), weighs_data=True)
+        shaped = replace(shaped, noise_model=ScaledNoise(None), is_noise_given=False)
+        found = fit_inputs(shaped, solver, None, prune=False, stacklevel=8)
+        prior = Blocks(found.block_size, found.rho).checked()
+        fitted = replace(inputs, noise=found.noise, prior=prior, is_noise_given=True)
+        typical = replace(found, noise=_typical(found.noise, weights.rows))
+        return posterior_of(fitted, found.gamma).mean, found.gamma, typical
+
+    weights, found = reweighted(inputs, estimate)
+    return with_noise(inputs, weights, found.noise, weighs_data=True), found
+
+
+@entry_point
+def _typical(variances: Array, weights: Array) -> Array:
+    # Any sensor would do, but for those that were not measured.
+    return (variances * weights).max(axis=-1)
 
 
 def fit_inputs(
@@ -226,9 +253,7 @@ def _hides_signal(inputs: Inputs, problem: Problem, noise: Array) -> Array:
     if not inputs.is_coarse:
         return jnp.array(False)
     if not inputs.is_noise_given:
-        return jnp.all(
-            noise < 1.001 * problem.least_levels, axis=-1 if noise.ndim > 1 else ()
-        ).any()
+        return jnp.any(noise < 1.001 * problem.least_levels)
     # With noise=0 the user accepts that level, but it should not be set by the targets' offset.
     variation = abs2(centred(problem, problem.data)).sum(axis=(1, 2))
     is_least = noise < 1.001 * ZERO_NOISE * problem.least_noise

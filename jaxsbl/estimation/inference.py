@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.filters import wiener
 from jaxsbl.estimation.moments import moments, support_counts
+from jaxsbl.estimation.outliers import Weights, reweighted, with_noise
 from jaxsbl.estimation.result import Fit, check_fitted
-from jaxsbl.linalg import adjoint, diagonal, epsilon, identity_like, times_adjoint
+from jaxsbl.linalg import adjoint, diagonal, entry_point, epsilon, identity_like, times_adjoint
 from jaxsbl.model.arrays import as_array
 from jaxsbl.model.evidence import cost_of
 from jaxsbl.model.factors import differentiable_factor
@@ -59,6 +61,40 @@ class Posterior:
 def posterior(dictionary: ArrayLike, data: Data, fit: Fit) -> Posterior:
     """The posterior of the amplitudes under a fit, for the fitted data or for other data."""
     inputs, gamma = check_fitted(dictionary, data, fit)
+    if not fit.is_impulsive or inputs.is_covariance:
+        return posterior_of(inputs, gamma)
+    weights, typical = outlier_weights(inputs, gamma)
+    if inputs.width == 1:
+        return typical
+    inputs = with_noise(inputs, weights, jnp.asarray(inputs.noise), weighs_data=False)
+    return replace(typical, mean=_mean_of_each(inputs, gamma, weights.snapshots))
+
+
+def outlier_weights(inputs: Inputs, gamma: Array) -> tuple[Weights, Posterior]:
+    """The weights of the data under an impulsive fit, and the posterior of a typical snapshot."""
+
+    def estimate(weights: Weights) -> tuple[Any, Array, Posterior]:
+        scale = jnp.asarray(inputs.noise)
+        found = posterior_of(with_noise(inputs, weights, scale, weighs_data=False), gamma)
+        return found.mean, gamma, found
+
+    return reweighted(inputs, estimate)
+
+
+@entry_point
+def _mean_of_each(inputs: Inputs, gamma: Array, weights: Array) -> Array:
+    """The posterior mean, where each snapshot's noise is divided by its weight."""
+
+    def mean_of(snapshot: tuple[Array, Array]) -> Array | None:
+        data, weight = snapshot
+        own = replace(inputs, data=data, noise=jnp.asarray(inputs.noise) / weight, is_square=False)
+        return posterior_of(own, gamma).mean
+
+    return jnp.moveaxis(lax.map(mean_of, (jnp.moveaxis(inputs.data, -1, 0), weights)), 0, -1)
+
+
+def posterior_of(inputs: Inputs, gamma: Array) -> Posterior:
+    """`posterior`, for Gaussian noise and arguments that have been checked."""
     whole, gamma = padded(inputs, gamma)
     counts = support_counts(whole, gamma)
     mean, variance = vars(_posterior(whole, gamma, counts)).values()

@@ -88,7 +88,7 @@ def judge(problem: Problem, proposal: Proposal, progress: Progress, dispersion: 
         replace(problem, snapshots=problem.snapshots / dispersion), progress.solution
     )
     from_eigenvalues = Verdict(is_confirmed(progress), ~is_confirmed(progress))
-    from_evidence = Verdict(absorbed < _HARMLESS, _has_collapsed(problem, absorbed))
+    from_evidence = Verdict(absorbed < _harmless(problem), _has_collapsed(problem, absorbed))
     return select(proposal.is_from_eigenvalues, from_eigenvalues, from_evidence)
 
 
@@ -105,7 +105,12 @@ def is_worth_giving_up(problem: Problem, solution: Solution) -> Array:
     """Whether to stop a first fit that learns the noise, because that will not stand."""
     absorbed = _absorbed_share(problem, solution)
     is_settled = solution.optimality < _ROUGH
-    return _has_collapsed(problem, absorbed) | (is_settled & (absorbed > 1.5 * _HARMLESS))
+    return _has_collapsed(problem, absorbed) | (is_settled & (absorbed > 1.5 * _harmless(problem)))
+
+
+def _harmless(problem: Problem) -> float:
+    # With a level for each sensor, a little absorbed in all can be most of the quietest one's.
+    return _HARMLESS if problem.has_white_noise else 0
 
 
 def _has_collapsed(problem: Problem, absorbed: Array) -> Array:

@@ -1,6 +1,6 @@
 """The result of a fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
 
 import jax
@@ -14,6 +14,8 @@ from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.precision import keep_double
 from jaxsbl.model.priors import Blocks
 from jaxsbl.model.status import Status
+
+_NUMBERS = "block_size", "snapshots", "is_impulsive"
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -40,6 +42,8 @@ class Fit:
         A `Status` code.
     block_size, snapshots
         Of the problem that was fitted.
+    is_impulsive
+        Whether the noise was `ImpulsiveNoise`, so that applying the fit weights outliers down.
     """
 
     gamma: Array
@@ -51,24 +55,25 @@ class Fit:
     status: Array
     block_size: int
     snapshots: float
+    is_impulsive: bool = False
 
     def __post_init__(self) -> None:
-        # np.savez stores these two numbers as arrays, which JAX cannot take as a tree's structure.
-        for name in "block_size", "snapshots":
+        # np.savez stores numbers as arrays, which JAX cannot take as a tree's structure.
+        for name in _NUMBERS:
             if isinstance(value := getattr(self, name), np.ndarray) and not value.ndim:
                 object.__setattr__(self, name, value.item())
 
     def tree_flatten_with_keys(self) -> tuple[list, tuple]:
         # The snapshots are a leaf only if they were traced, as those of a Covariance can be.
-        names = ("block_size", "snapshots") if isinstance(self.snapshots, Real) else ("block_size",)
-        leaves = [(GetAttrKey(name), x) for name, x in vars(self).items() if name not in names]
-        return leaves, tuple((name, getattr(self, name)) for name in names)
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        numbers = {name: values.pop(name) for name in _NUMBERS if isinstance(values[name], Real)}
+        leaves = [(GetAttrKey(name), value) for name, value in values.items()]
+        return leaves, (tuple(values), tuple(numbers.items()))
 
     @classmethod
-    def tree_unflatten(cls, numbers: tuple, leaves: list) -> "Fit":
-        return cls(
-            *leaves[:7], **dict(zip(["snapshots"], leaves[7:], strict=False)), **dict(numbers)
-        )
+    def tree_unflatten(cls, structure: tuple, leaves: list) -> "Fit":
+        names, numbers = structure
+        return cls(**dict(zip(names, leaves, strict=True)), **dict(numbers))
 
     @property
     def converged(self) -> Array:

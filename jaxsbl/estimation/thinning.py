@@ -28,6 +28,7 @@ _DESCENT, _CLEARANCE, _MAX_PASSES = 30, 5, 8
 # No block is added during a pass, so its start must go on until weak sources show.
 _THOROUGH = Schedule(steps=10, decay=0.45, keeps_more=True)
 # What a block with a γ of its own must earn, in log-evidence, beyond the cost of naming it.
+# It grows slowly with the snapshots, which determine that γ more closely.
 _PRICE = 1.5
 
 
@@ -182,5 +183,7 @@ def _price(problem: Problem, solution: Solution, nats: Array) -> Array:
     counts = jnp.stack([count, problem.choices - count])
     powers = 1 + strengths(problem, solution)
     relative = powers / jnp.maximum(safe_divide(jnp.sum(used * powers), count), 1)
-    unequal = -nats * problem.bins * problem.size * jnp.sum(used * jnp.log(relative))
-    return jnp.minimum(1 + unequal, _PRICE * count) - xlogy(counts, counts / problem.choices).sum()
+    information = nats * problem.bins * problem.size
+    unequal = -information * jnp.sum(used * jnp.log(relative))
+    each = _PRICE + jnp.log(jnp.maximum(information, 1)) / 3
+    return jnp.minimum(1 + unequal, each * count) - xlogy(counts, counts / problem.choices).sum()

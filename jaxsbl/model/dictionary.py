@@ -43,6 +43,11 @@ class Dictionary:
         return self.matrix.shape[2] // self.size
 
     @property
+    def is_small(self) -> bool:
+        """Whether finding the support would take as long as using every block."""
+        return self.matrix.size <= 2**15 and not self.is_large
+
+    @property
     def is_large(self) -> bool:
         """Whether a whitened copy is worth avoiding."""
         return self.matrix.shape[2] > 4 * _TILE_ATOMS

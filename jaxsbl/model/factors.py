@@ -37,8 +37,6 @@ from jaxsbl.linalg import (
 from jaxsbl.model.problem import Parameters, Problem
 
 _SUPPORT_TILE = 256
-# In a dictionary with no more entries than this, finding the support takes as long as using all.
-_FEW_ENTRIES = 2**15
 
 # Two passes gain a factor near 1/epsilon in the condition number, so this covers a float's range.
 _MAX_PASSES = 48
@@ -215,7 +213,7 @@ def sum_over_support(
 ) -> Array:
     """Add to ``start`` a term that is linear in γ, in as many tiles as the non-zero blocks fill."""
     tile = -(-min(max(32, 5 * problem.sensors // 4), _SUPPORT_TILE) // problem.size)
-    if problem.blocks < 2 * tile or problem.dictionary.matrix.size <= _FEW_ENTRIES:
+    if problem.blocks < 2 * tile or problem.dictionary.is_small:
         return start + term(problem, gamma)
     # Split across devices, the running sum in nonzero takes quadratic time.
     gamma = replicated(gamma, problem.dictionary.matrix)

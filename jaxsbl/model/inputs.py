@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxsbl.linalg import is_traced
 from jaxsbl.model.arrays import as_array, as_given, cast_to, is_complex, working_dtype
 from jaxsbl.model.masks import filled, find_measured, zeroed
-from jaxsbl.model.noises import Noise, ScaledNoise, WhiteNoise
+from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, SensorNoise, WhiteNoise
 from jaxsbl.model.parts import STATIC, pytree
 from jaxsbl.model.precision import is_single
 from jaxsbl.model.priors import Prior
@@ -194,6 +194,13 @@ def check_inputs(
     sensors, width = atoms.shape[-2], samples.size // math.prod(atoms.shape[:-1])
     columns = width if measured.snapshots is None else measured.snapshots.sum()
     snapshots = data.snapshots if isinstance(data, Covariance) else columns
+    if isinstance(model, ImpulsiveNoise) and is_covariance:
+        raise ValueError("ImpulsiveNoise needs the snapshots, which a Covariance has lost")
+    if isinstance(model, SensorNoise) and not is_traced(snapshots) and np.min(snapshots) < 2:
+        raise ValueError(
+            "one snapshot cannot determine a variance for each sensor: pass more, or use "
+            "noise=None, or ImpulsiveNoise() if only a few sensors are bad"
+        )
     xp: Any = jnp if is_traced(snapshots) else np
     counts = [columns, xp.min(xp.asarray(snapshots)), atoms.shape[-1] // prior.size]
     return Inputs(

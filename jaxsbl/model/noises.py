@@ -67,3 +67,12 @@ class SensorNoise(Noise):
 
     def levels(self, variances: Array) -> Array:
         return variances
+
+
+@pytree
+class ImpulsiveNoise(WhiteNoise):
+    """White noise of unknown level, with outlying snapshots or, as in regression, outlying rows.
+
+    `Fit.noise` is then the squared scale of the typical noise, and `posterior` and the beamformers
+    of that fit weight the outliers down. It needs the snapshots, and not their `Covariance`.
+    """

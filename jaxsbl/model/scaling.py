@@ -22,6 +22,7 @@ from jaxsbl.linalg import (
 )
 from jaxsbl.model.dictionary import Dictionary
 from jaxsbl.model.inputs import Inputs
+from jaxsbl.model.noises import SensorNoise
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
 from jaxsbl.model.whitening import (
@@ -60,7 +61,7 @@ class Units(NamedTuple):
     def user_noise(self, variances: Array) -> Array:
         """From `Problem.variances`, in the form that `fit` takes, with a bins axis."""
         if variances.shape[1] > 1:
-            return variances * self.noise[:, None] * self.data * self.data
+            return variances * self.noise.reshape(len(variances), -1) * self.data * self.data
         level = jnp.expand_dims(variances[:, 0], tuple(range(1, self.noise.ndim)))
         return level * self.noise * self.data * self.data
 
@@ -215,6 +216,12 @@ def _split_noise(
     powers, measured = jnp.sum(abs2(root), axis=-1), inputs.measured
     resolution = ZERO_NOISE * max(epsilon(root), inputs.resolution) * powers
     level, has_size = jnp.ones_like(powers[:, 0]), jnp.array(True)
+    if isinstance(inputs.noise_model, SensorNoise):
+        # Sensors may then be in any units. One that is silent is dead, and not free of noise, so
+        # it is left out, and reported with a variance that would leave it out again.
+        powers = lax.stop_gradient(powers)
+        form = jnp.where(powers > 0, powers, powers.max() / epsilon(powers))
+        return level, form, whiten_variances(powers), has_size
     if noise is None:
         # A bin with no data was not measured.
         noise = jnp.sign(lax.stop_gradient(powers.sum(axis=-1)))

@@ -71,8 +71,12 @@ class Progress(NamedTuple):
 
 def begin(problem: Problem, parameters: Parameters, learns_noise: bool = False) -> Progress:
     """What `minimize` starts from when there is no earlier result."""
-    # Keeping the whitened atoms spares a product, unless Σ is factored more than once in a step.
-    keeps_atoms = not (problem.dictionary.is_large or learns_noise or parameters.prior is not None)
+    # Keeping the whitened atoms spares a product in each step. It costs one if Σ is factored twice
+    # in a step, and from the support alone.
+    is_factored_twice = learns_noise or parameters.prior is not None
+    keeps_atoms = problem.dictionary.is_small or not (
+        problem.dictionary.is_large or is_factored_twice
+    )
     return Progress(unsolved(parameters), first_factor(problem, keeps_atoms), parameters.noise)
 
 

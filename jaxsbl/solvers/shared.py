@@ -6,6 +6,7 @@ in γ converges about as fast as stepping in everything at once.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -37,12 +38,17 @@ _LEAST_FACTOR = 0.1
 class SharedPoint(NamedTuple):
     parameters: Parameters
     factor: Factor
-    optimality: Array
-    """The distance from a stationary point in what is shared."""
-    cost: Array
     levels: Array
     """Those of MacKay's step."""
-    prior_model: Quadratic | None
+    cost: ArrayLike = 0.0
+    noise_gap: ArrayLike = 0.0
+    prior_gap: ArrayLike = 0.0
+    prior_model: Quadratic | None = None
+
+    @property
+    def optimality(self) -> Array:
+        """The distance from a stationary point in what is shared."""
+        return jnp.maximum(self.noise_gap, self.prior_gap)
 
 
 def step_shared(
@@ -57,8 +63,7 @@ def step_shared(
     """Factor Σ, after one step in what is shared if that is further than ``tol`` from its best."""
     zero = jnp.zeros((), problem.rank.dtype)
     if learns_noise is False and parameters.prior is None:
-        factor = factorise(problem, parameters, near)
-        return SharedPoint(parameters, factor, zero, zero, parameters.noise, None)
+        return SharedPoint(parameters, factorise(problem, parameters, near), parameters.noise)
 
     def attempt(state: Descent) -> Attempt:
         point = state.point
@@ -68,9 +73,10 @@ def step_shared(
         )
         if point.prior_model is not None and moves_prior:
             moved = _step_prior(moved, point.prior_model, state.damping)
-        trial = _point(
-            problem, moved, factorise(problem, moved, point.factor), learns_noise, holds_prior
-        )
+        # The prior's model is dear, and is needed only before the step.
+        factor, is_stepped = factorise(problem, moved, point.factor), state.steps > 0
+        trial = _point(problem, moved, factor, learns_noise, holds_prior | is_stepped)
+        trial = trial._replace(prior_gap=jnp.maximum(trial.prior_gap, point.prior_gap))
         # Close to the minimum every step is good, and gains less than the rounding of the cost.
         rounding = epsilon(zero) ** 0.75 * (problem.rank.sum() + jnp.abs(point.cost))
         is_lower = (state.steps == 0) | (trial.cost < point.cost + rounding)
@@ -80,7 +86,7 @@ def step_shared(
         return state.steps < 1 + (state.point.optimality > tol)
 
     # The first attempt has nothing to step by, and so evaluates the start. Σ is then traced once.
-    blank = jax.eval_shape(lambda: _point(problem, parameters, near, learns_noise, False))
+    blank = jax.eval_shape(lambda: _point(problem, parameters, near, learns_noise, True))
     first = jax.tree.map(jnp.zeros_like, blank)
     first = first._replace(parameters=parameters, factor=near, levels=parameters.noise)
     return descend(problem, first, attempt, unfinished).point
@@ -93,24 +99,25 @@ def _point(
     learns_noise: ArrayLike,
     holds_prior: ArrayLike,
 ) -> SharedPoint:
-    levels, model, gap = parameters.noise, None, jnp.zeros((), problem.rank.dtype)
+    point = SharedPoint(parameters, factor, parameters.noise, cost_of(problem, parameters, factor))
+    zero = jnp.zeros_like(point.cost)
+    point = point._replace(noise_gap=zero, prior_gap=zero)
     if learns_noise is not False:
         s, q = noise_traces(problem, parameters, factor)
-        stepped = jnp.maximum(levels * safe_divide(q, s), problem.least_levels)
-        levels = jnp.where(s > 0, stepped, levels)
+        stepped = jnp.maximum(parameters.noise * safe_divide(q, s), problem.least_levels)
+        levels = jnp.where(s > 0, stepped, parameters.noise)
         # A level that is falling to zero ceases to matter, as its share of Σ does.
-        share = jnp.minimum(parameters.noise * s, 1)
-        change = levels / parameters.noise - 1
+        change, share = levels / parameters.noise - 1, jnp.minimum(parameters.noise * s, 1)
         gap = learns_noise * jnp.maximum(change, -change * share).max()
+        point = point._replace(levels=levels, noise_gap=gap)
     if parameters.prior is not None:
-        count = ravel_pytree(parameters.prior)[0].size + 1
-        vector, matrix = jnp.zeros(count, gap.dtype), jnp.zeros((count, count), gap.dtype)
-        flat = Quadratic(vector, matrix, matrix, vector, vector), jnp.zeros_like(gap)
-        model, prior_gap = branch(
-            holds_prior, lambda: flat, lambda: _prior_model(problem, parameters, factor)
+        vector = jnp.zeros(ravel_pytree(parameters.prior)[0].size + 1, zero.dtype)
+        flat = Quadratic(vector, jnp.diag(vector), jnp.diag(vector), vector, vector), zero
+        model, gap = branch(
+            holds_prior, lambda: flat, partial(_prior_model, problem, parameters, factor)
         )
-        gap = jnp.maximum(gap, prior_gap)
-    return SharedPoint(parameters, factor, gap, cost_of(problem, parameters, factor), levels, model)
+        point = point._replace(prior_model=model, prior_gap=gap)
+    return point
 
 
 def is_free(unknowns: Array, gradient: Array) -> Array:
