@@ -167,7 +167,8 @@ def _measured_part(
     build: Callable, params: Any, data: Data, batched: bool, options: dict
 ) -> tuple[Callable, Data, dict]:
     """The builder, the data with an axis of sets, and `fit`'s options, without what is masked."""
-    is_covariance, noise = isinstance(data, Covariance), options.get("noise")
+    is_covariance = isinstance(data, Covariance)
+    noise: Any = options.get("noise")
     sets = as_given("data", data.matrix if isinstance(data, Covariance) else data)
     sets = sets if batched else sets[None]
     if noise is not None and not isinstance(noise, Noise):

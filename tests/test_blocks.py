@@ -142,7 +142,7 @@ def recover(dictionary, data, noise, size, prune):
 recover_each = jax.jit(jax.vmap(recover, (0, 0, 0, None, None)), static_argnums=(3, 4))
 
 
-@pytest.mark.parametrize(("told", "margin"), [(True, 0.5), (False, 1.0)])
+@pytest.mark.parametrize(("told", "margin"), [(True, 0.3), (False, 0.4)])
 def test_pruned_recovery_is_close_to_the_oracle(rng, told, margin, figure):
     trials = [slides(rng) for _ in range(50)]
     dictionary, data, noise, signal = map(np.array, zip(*trials, strict=True))
@@ -157,7 +157,7 @@ def test_pruned_recovery_is_close_to_the_oracle(rng, told, margin, figure):
 
     assert fits.converged.all()
     assert figure("dB above the oracle", nmse(means) - nmse(np.array(oracle))) < margin
-    assert abs(figure("median ρ", np.median(fits.rho)) - 0.9) < 0.05
+    assert abs(figure("median ρ", np.median(fits.rho)) - 0.9) < 0.03
 
 
 @pytest.mark.usefixtures("optimized")
@@ -168,11 +168,14 @@ def test_pruning_keeps_nothing_of_pure_noise(rng, size, snapshots, figure):
     prior = Blocks(size, None)
     fits = jax.vmap(lambda y: jaxsbl.fit(dictionary, y, noise=1.0, prior=prior, prune=True))(data)
     assert fits.converged.all()
-    assert figure("trials that keep a block", np.mean(fits.gamma.any(axis=1))) <= 0.05
+    assert figure("trials that keep a block", np.mean(fits.gamma.any(axis=1))) <= 0.035
 
 
 def test_a_real_ecg_beats_bsbl_bo(recordings, figure):
     dictionaries, data, windows = ecg_problems(loadmat(recordings / "ecg" / "100_t0000s.mat"))
     fits, means = recover_each(dictionaries, data, np.zeros(12), 16, False)
     assert fits.converged.all()
-    assert figure("error", np.linalg.norm(means - windows) / np.linalg.norm(windows)) < 0.062
+    assert figure("error", np.linalg.norm(means - windows) / np.linalg.norm(windows)) < 0.058
+    estimated = recover_each(dictionaries, data, None, 16, False)[1]
+    errors = [np.linalg.norm(x - windows) / np.linalg.norm(windows) for x in (means, estimated)]
+    assert figure("more with the noise unknown", errors[1] - errors[0]) < 0.003

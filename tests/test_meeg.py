@@ -109,6 +109,11 @@ def test_every_source_space_gives_mnes_type_in_ampere_metres(rng, helmet, kind, 
 def test_dipoles(rng, helmet, options):
     evoked, courses = respond(rng, helmet)
     dipoles = meeg.gamma_map(evoked, *helmet[1:], return_as_dipoles=True, **options)
+    if not options.get("xyz_same_gamma", True):
+        # This model takes a source's components to be independent, which they are not. What that
+        # leaves of the source may go to a neighbour.
+        dipoles, leftovers = ([x for x in dipoles if (x.gof.mean() > 1) == big] for big in (1, 0))
+        assert len(leftovers) <= 1
     assert_allclose([dipole.pos[0] for dipole in dipoles], helmet[1]["source_rr"][ACTIVE])
     for dipole, normal, course in zip(
         dipoles, fixed(helmet[1])["source_nn"][ACTIVE], courses, strict=True

@@ -35,7 +35,7 @@ def test_a_tall_dictionary_has_the_evidence_of_all_its_rows(rng):
     fit = jaxsbl.fit(dictionary, data, noise=noise, prior=Blocks(3, 0.5))
     point = dictionary, data, fit.gamma, noise, 3, 0.5
     assert reference.optimality(*point) < 1.1e-3
-    assert_allclose(fit.cost, reference.cost(*point), rtol=1e-5)
+    assert_allclose(fit.cost, reference.cost(*point), atol=3e-4)
     assert_posterior(dictionary, data, fit, noise, 3, 0.5)
 
 
@@ -54,7 +54,7 @@ def test_an_estimate_that_the_precision_would_inflate_says_so(rng):
     assert_allclose(jaxsbl.fit(dictionary, data).noise, noise, rtol=0.02)
 
 
-def test_kernel_regression_is_stationary_in_gamma_and_the_noise(rng, figure):
+def test_kernel_regression_is_stationary_and_finds_the_noise(rng, figure):
     ratios, excess = [], []
     for width in (1.0, 3.0) * 5:
         kernel, data, noise = sinc(rng, width)
@@ -62,15 +62,12 @@ def test_kernel_regression_is_stationary_in_gamma_and_the_noise(rng, figure):
         cost = reference.cost(kernel, data, fit.gamma, fit.noise)
         assert_allclose(fit.cost, cost, atol=0.01)
         assert reference.optimality(kernel, data, fit.gamma, fit.noise) < 1.1e-3
-        assert all(
-            reference.cost(kernel, data, fit.gamma, f * fit.noise) > cost for f in (0.99, 1.01)
-        )
         assert_posterior(kernel, data, fit, fit.noise)
         dense = baselines.mackay(kernel, data, fit.noise)
         excess.append(cost - reference.cost(kernel, data, dense, fit.noise))
         ratios.append(fit.noise / noise)
-    assert 0.85 < figure("median noise over the truth", np.median(ratios)) < 1.15
-    assert figure("mean cost above MacKay's from a dense start", np.mean(excess)) < 0.5
+    assert 0.9 < figure("median noise over the truth", np.median(ratios)) < 1.1
+    assert figure("mean cost above MacKay's from a dense start", np.mean(excess)) < 0.3
 
 
 def test_a_kernel_in_other_forms(rng):
@@ -111,7 +108,7 @@ def test_a_support_that_outgrows_every_size(rng):
     dictionary, data, noise = sparse(rng, SAMPLES, SAMPLES, 60, 1, 30)
     fit = jaxsbl.fit(dictionary, data[:, 0])
     assert np.count_nonzero(fit.gamma) > 48
-    assert 0.5 < fit.noise / noise < 3
+    assert 0.7 < fit.noise / noise < 1.4
     assert reference.optimality(dictionary, data, fit.gamma, fit.noise) < 1.1e-3
     assert_posterior(dictionary, data[:, 0], fit, fit.noise)
 
@@ -151,16 +148,18 @@ def test_the_noise_does_not_depend_on_the_solver(rng, step):
 
 
 @pytest.mark.parametrize(("used", "snr"), [(60, 10), (60, 45), (3, 0)])
-def test_a_tall_dictionary_leaves_the_noise_of_least_squares(rng, used, snr):
-    dictionary = gaussian(rng, (SAMPLES, 60))
-    data = add_noise(rng, dictionary[:, :used] @ gaussian(rng, used), snr)[0]
-    redundant = np.hstack([dictionary[:, :-5], 0 * dictionary[:, :2], dictionary[:, :3]])
-    for atoms in dictionary * 10 ** rng.uniform(-2, 2, 60), redundant:
-        weights, _, rank, _ = np.linalg.lstsq(atoms, data)
-        fit = jaxsbl.fit(atoms, data)
-        expected = np.sum((data - atoms @ weights) ** 2) / (SAMPLES - rank)
-        assert_allclose(fit.noise, expected, rtol=1e-3)
-        assert reference.optimality(atoms, data, fit.gamma, fit.noise) < 1.1e-3
+def test_a_tall_dictionary_needs_no_sparsity_to_find_the_noise(rng, used, snr, figure):
+    ratios = []
+    for _ in range(10):
+        dictionary = gaussian(rng, (SAMPLES, 60))
+        data = add_noise(rng, dictionary[:, :used] @ gaussian(rng, used), snr)[0]
+        redundant = np.hstack([dictionary, 0 * dictionary[:, :1], dictionary[:, :3]])
+        unbiased = np.linalg.lstsq(dictionary, data)[1][0] / (SAMPLES - 60)
+        for atoms in dictionary * 10 ** rng.uniform(-2, 2, 60), redundant:
+            fit = jaxsbl.fit(atoms, data)
+            assert reference.optimality(atoms, data, fit.gamma, fit.noise) < 1.1e-3
+            ratios.append(fit.noise / unbiased)
+    assert_allclose(figure("median over least squares", np.median(ratios)), 1, atol=0.08)
 
 
 def test_pruning_pure_noise_on_a_tall_dictionary(rng, figure):

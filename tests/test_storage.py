@@ -49,6 +49,7 @@ def test_results_round_trip(stored, tmp_path):
         with np.load(tmp_path / "result.npz") as file:
             loaded = type(result)(**file)
         assert_equal(loaded, result)
+    assert not stored["fit"].is_impulsive
     mean = jax.jit(jaxsbl.posterior)(dictionary, data, loaded).mean
     assert_allclose(mean, stored["mean"], atol=1e-3)
 

@@ -185,7 +185,7 @@ def unrefined(scene: Scene, sources: Sources) -> Refined:
 def refine(scene: Scene, first: Refined, tol: float | Array, max_steps: float | Array) -> Refined:
     """Take damped steps until one promises less than ``tol`` in log-evidence, or than rounding."""
     unit = epsilon(first.expansion.cost)
-    rounding = 4 * unit * scene.problem.rank.sum()
+    rounding = 4 * unit * scene.problem.measured.size
     tol = jnp.maximum(tol / scene.problem.nats, rounding)
     # Rounded phases add an error that grows with the aperture, and with the signal over the noise.
     phase_error = phase_rounding(scene.positions, scene.wavelengths)

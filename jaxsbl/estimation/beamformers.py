@@ -175,7 +175,7 @@ def _of_fit(dictionary: ArrayLike, data: Data, fit: Fit, design: Design) -> Beam
     inputs, gamma = check_fitted(dictionary, data, fit)
     if fit.is_impulsive and not inputs.is_covariance:
         weights, _ = outlier_weights(inputs, gamma)
-        inputs = with_noise(inputs, weights, jnp.asarray(inputs.noise), weighs_data=True)
+        inputs = with_noise(inputs, weights, inputs.noise, weighs_data=True)
     return _trimmed(_rvm(*padded(inputs, gamma), design), inputs)
 
 

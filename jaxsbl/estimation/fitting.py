@@ -149,7 +149,7 @@ def fit_inputs(
             result = _fit(whole, solver, init, stop, prune, tried, centres)
             if tried[-1] is None or np.asarray(result.status) != OUTGROWN:
                 break
-    snapshots = inputs.counts[1]
+    snapshots: Any = inputs.counts[1]
     result = replace(
         result,
         gamma=trimmed(result.gamma, (inputs.blocks,)),

@@ -66,7 +66,7 @@ def posterior(dictionary: ArrayLike, data: Data, fit: Fit) -> Posterior:
     weights, typical = outlier_weights(inputs, gamma)
     if inputs.width == 1:
         return typical
-    inputs = with_noise(inputs, weights, jnp.asarray(inputs.noise), weighs_data=False)
+    inputs = with_noise(inputs, weights, inputs.noise, weighs_data=False)
     return replace(typical, mean=_mean_of_each(inputs, gamma, weights.snapshots))
 
 
@@ -74,8 +74,7 @@ def outlier_weights(inputs: Inputs, gamma: Array) -> tuple[Weights, Posterior]:
     """The weights of the data under an impulsive fit, and the posterior of a typical snapshot."""
 
     def estimate(weights: Weights) -> tuple[Any, Array, Posterior]:
-        scale = jnp.asarray(inputs.noise)
-        found = posterior_of(with_noise(inputs, weights, scale, weighs_data=False), gamma)
+        found = posterior_of(with_noise(inputs, weights, inputs.noise, weighs_data=False), gamma)
         return found.mean, gamma, found
 
     return reweighted(inputs, estimate)

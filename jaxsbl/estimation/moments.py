@@ -34,11 +34,12 @@ Moments = tuple[Array, Array]
 
 
 def support_counts(inputs: Inputs, gamma: Array) -> tuple[int, ...]:
-    """The sizes of support for which `moments` is to work on the support alone, ascending."""
+    """The numbers of blocks for `moments` to work on, of which the last holds the support."""
     sensors, size = inputs.dictionary.shape[-2], inputs.prior.size
     counts = capacities(inputs.dictionary.shape, size, inputs.width)
     if inputs.blocks * size > 32 * sensors:
         counts = [-(-4 * sensors // size)]
+    counts.append(inputs.blocks)
     if not is_direct():
         return tuple(counts)
     # A direct call knows its support, and so compiles only the size that it needs.
@@ -49,7 +50,7 @@ def support_counts(inputs: Inputs, gamma: Array) -> tuple[int, ...]:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def moments(counts: tuple[int, ...], problem: Problem, parameters: Parameters) -> Moments:
     """The mean for each column of the problem's data, in its units, and the scaled variance."""
-    if not counts:
+    if counts == (problem.blocks,):
         return _by_filters(problem, parameters)
     return sequential_on_cpu(partial(_of_support, counts))(problem, parameters)
 
@@ -58,14 +59,15 @@ def moments(counts: tuple[int, ...], problem: Problem, parameters: Parameters) -
 def _moments_jvp(counts: tuple[int, ...], primals: tuple, tangents: tuple) -> tuple:
     """A γ of zero has a derivative too, but only its atoms' parts in the support's span count."""
     problem, parameters = primals
-    if not counts or not _suits_ridge(problem, counts[-1]):
+    count = max((count for count in counts if count < problem.blocks), default=problem.sensors)
+    if not _suits_ridge(problem, count):
         return jax.jvp(_by_filters, primals, tangents)
-    basis = span_basis(problem.take(largest(parameters.gamma > 0, counts[-1])).joined())
+    basis = span_basis(problem.take(largest(parameters.gamma > 0, count)).joined())
 
     def in_span(problem: Problem, parameters: Parameters) -> Moments:
         return _by_filters(problem.projected(basis), parameters)
 
-    either = partial(on_support, parameters.gamma, counts[-1], in_span, _by_filters)
+    either = partial(on_support, parameters.gamma, count, in_span, _by_filters)
     return jax.jvp(either, primals, tangents)
 
 
@@ -74,9 +76,11 @@ def _suits_ridge(problem: Problem, count: int) -> bool:
 
 
 def _of_support(counts: tuple[int, ...], problem: Problem, parameters: Parameters) -> Moments:
-    """On the least of the ``counts`` of blocks that holds the support, or else on every block."""
+    """On the least of the ``counts`` of blocks that holds the support."""
 
     def on_blocks(count: int) -> Moments:
+        if count == problem.blocks:
+            return _by_filters(problem, parameters)
         blocks = largest(parameters.gamma > 0, count)
         atoms = problem.dictionary.atoms_of(blocks)
 
@@ -88,8 +92,8 @@ def _of_support(counts: tuple[int, ...], problem: Problem, parameters: Parameter
         return jax.tree.map(spread, method(problem.take(blocks), parameters.take(blocks)))
 
     branches = [partial(on_blocks, count) for count in counts]
-    outgrown = jnp.count_nonzero(parameters.gamma) > np.array(counts)
-    return lax.switch(outgrown.sum(), [*branches, partial(_by_filters, problem, parameters)])
+    outgrown = jnp.count_nonzero(parameters.gamma) > np.array(counts[:-1])
+    return lax.switch(outgrown.sum(), branches)
 
 
 def _by_ridge(problem: Problem, parameters: Parameters) -> Moments:

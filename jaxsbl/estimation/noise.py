@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsbl.estimation.pruning import significant_gain
+from jaxsbl.estimation.pruning import rough_gains, significant_gain, strengths
 from jaxsbl.estimation.subspace import split_subspaces, tail_noise
-from jaxsbl.linalg import abs2, epsilon, safe_divide, select
+from jaxsbl.linalg import abs2, safe_divide, select
 from jaxsbl.model.intercept import centred
 from jaxsbl.model.problem import Problem
 from jaxsbl.solvers.driver import Progress, Solution
@@ -118,16 +118,8 @@ def _has_collapsed(problem: Problem, absorbed: Array) -> Array:
     return (absorbed > _COLLAPSED) & (problem.capacity is None)
 
 
-def strengths(problem: Problem, solution: Solution) -> Array:
-    """Each block's power over that of everything else along it, such as noise and other blocks."""
-    leverage = solution.parameters.gamma * solution.s / (problem.bins * problem.size)
-    return leverage / jnp.maximum(1 - leverage, 8 * epsilon(leverage))
-
-
 def _absorbed_share(problem: Problem, solution: Solution) -> Array:
     """About how much of the noise the blocks that are not significant have taken for signal."""
-    amplitudes, powers = problem.bins * problem.size, strengths(problem, solution)
-    gains = problem.nats * amplitudes * (powers - jnp.log1p(powers))
-    doubt = jnp.maximum(1 - gains / significant_gain(problem), 0) ** 2
-    absorbed = amplitudes * jnp.sum(powers * doubt)
+    doubt = jnp.maximum(1 - rough_gains(problem, solution) / significant_gain(problem), 0) ** 2
+    absorbed = problem.bins * problem.size * jnp.sum(strengths(problem, solution) * doubt)
     return absorbed / jnp.maximum(problem.rank.sum(), 1)

@@ -6,7 +6,7 @@ explains the residuals as well, every weight is exactly 1.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ def reweighted(
         return weights, result
 
     # The same loop, in a form that is compiled once and can be differentiated.
-    def unless_settled(state: tuple, _: None) -> tuple[tuple, None]:
+    def unless_settled(state: tuple, _round: None) -> tuple[tuple, None]:
         *_, following, is_settled = state
         return lax.cond(is_settled, lambda: state, lambda: advance(following)), None
 
@@ -64,7 +64,7 @@ def reweighted(
 
 
 @entry_point
-def weighted(inputs: Inputs, weights: Weights, scale: Array) -> tuple[Array, Array]:
+def weighted(inputs: Inputs, weights: Weights, scale: Any) -> tuple[Array, Array]:
     """Data whose snapshots count by their weights, and each row's noise given the typical one."""
     shares = weights.snapshots / jnp.mean(
         weights.snapshots, where=_energies(inputs.data, inputs).any(axis=0)
@@ -74,7 +74,7 @@ def weighted(inputs: Inputs, weights: Weights, scale: Array) -> tuple[Array, Arr
     return data.reshape(inputs.data.shape), jnp.broadcast_to(noise, inputs.dictionary.shape[:-1])
 
 
-def with_noise(inputs: Inputs, weights: Weights, scale: Array, weighs_data: bool) -> Inputs:
+def with_noise(inputs: Inputs, weights: Weights, scale: Any, weighs_data: bool) -> Inputs:
     """The inputs with the noise of each row given, and if asked with their snapshots weighted."""
     data, noise = weighted(inputs, weights, scale)
     return replace(

@@ -11,6 +11,7 @@ from jaxsbl.linalg import (
     cholesky_solve,
     column_sums,
     diagonal,
+    epsilon,
     gram,
     identity_like,
     inner,
@@ -37,15 +38,19 @@ class Gains(NamedTuple):
     """Of a few blocks."""
 
     gains: Array
-    """The log-evidence that dropping each would lose; infinite for one that is not in use."""
-    coupled: Array
-    """Which pairs may stand in for each other."""
+    """The log-evidence lost by dropping each, with the others held; infinite if not in use."""
+    coherence: Array
+    """Of each pair."""
 
     def droppable(self, limit: Array) -> Array:
         """The blocks that gain no more than ``limit``, and are coupled to none that is weaker."""
         gains, order = self.gains, jnp.arange(len(self.gains))
         weaker = (gains < gains[:, None]) | ((gains == gains[:, None]) & (order < order[:, None]))
-        return (gains <= limit) & (gains < jnp.inf) & ~jnp.any(self.coupled & weaker, axis=1)
+        return (
+            (gains <= limit)
+            & (gains < jnp.inf)
+            & ~jnp.any((self.coherence > _COUPLED) & weaker, axis=1)
+        )
 
 
 def gains_of(whitened: Problem, parameters: Parameters) -> Gains:
@@ -61,7 +66,7 @@ def gains_of(whitened: Problem, parameters: Parameters) -> Gains:
     # A block so strong that 1 − leverage rounds to 0 gives NaN.
     known = (parameters.gamma > 0) & ~jnp.isnan(change)
     gains = jnp.where(known, whitened.nats * change, jnp.inf)
-    return Gains(gains, coherence(columns, size) > _COUPLED)
+    return Gains(gains, coherence(columns, size))
 
 
 class Misfit(NamedTuple):
@@ -144,21 +149,36 @@ def _beyond_chance(ratio: Array, deviation: Array) -> Array:
 
 def without_insignificant(problem: Problem, solution: Solution, examined: Examined) -> Array:
     """γ, less the weakest of the blocks that are not significant."""
-    dropped = examined.gains.droppable(significant_gain(problem, examined.misfit))
+    dispersion, excess = examined.misfit
+    limit = significant_gain(problem) * dispersion
+    # An excess raises every block's gain, and widens its spread. It can be blamed on the dictionary
+    # only while it is small beside the strongest source: past that it is the weaker sources, and
+    # dropping them would raise it until none was left.
+    from_excess = problem.nats * problem.bins * problem.size * (excess - jnp.log1p(excess))
+    raised = (jnp.sqrt(limit * (1 + excess)) + safe_sqrt(from_excess)) ** 2
+    limit = jnp.clip(rough_gains(problem, solution).max() / 10, limit, raised)
+    dropped = examined.gains.droppable(limit)
     # Solvers other than Newton leave many blocks that are only on their way to zero.
     gamma = solution.parameters.gamma
     gamma *= in_support(gamma, solution.s, solution.q)
     return gamma.at[examined.blocks].multiply(~dropped)
 
 
-def significant_gain(problem: Problem, misfit: Misfit | None = None) -> Array:
-    """The gain that noise alone, with the given misfit, seldom gives to any block."""
+def significant_gain(problem: Problem) -> Array:
+    """The gain that noise alone seldom gives to any block."""
     # Under noise alone, twice a block's gain is the square of the positive part of a normal.
     # This inverts the normal's tail to within 0.05.
     surprise = jnp.log(problem.choices / _FALSE_ALARMS)
-    gain = surprise - jnp.log(4 * jnp.pi * (surprise - 1)) / 2
-    if misfit is None:
-        return gain
-    amplitudes = problem.bins * problem.size
-    for_excess = problem.nats * amplitudes * (misfit.excess - jnp.log1p(misfit.excess))
-    return (jnp.sqrt(gain * misfit.dispersion * (1 + misfit.excess)) + safe_sqrt(for_excess)) ** 2
+    return surprise - jnp.log(4 * jnp.pi * (surprise - 1)) / 2
+
+
+def strengths(problem: Problem, solution: Solution) -> Array:
+    """Each block's power over that of everything else along it, such as noise and other blocks."""
+    leverage = solution.parameters.gamma * solution.s / (problem.bins * problem.size)
+    return leverage / jnp.maximum(1 - leverage, 8 * epsilon(leverage))
+
+
+def rough_gains(problem: Problem, solution: Solution) -> Array:
+    """The gain of every block, which is exact for single atoms at a stationary point."""
+    powers = strengths(problem, solution)
+    return problem.nats * problem.bins * problem.size * (powers - jnp.log1p(powers))

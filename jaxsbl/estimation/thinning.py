@@ -12,8 +12,7 @@ from jax import Array
 from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
-from jaxsbl.estimation.noise import strengths
-from jaxsbl.estimation.pruning import Examined
+from jaxsbl.estimation.pruning import Examined, strengths
 from jaxsbl.linalg import safe_divide, select
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.driver import Progress, Solution

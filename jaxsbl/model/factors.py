@@ -138,8 +138,8 @@ def first_factor(problem: Problem, keeps_atoms: bool = False) -> Factor:
     if problem.capacity is None:
         atoms = problem.dictionary.columns() if keeps_atoms else None
         return SensorFactor(problem.identity, zeros, atoms)
-    atoms = problem.capacity * problem.size
-    basis = jnp.zeros((problem.bins, problem.sensors + atoms, atoms), problem.data.dtype)
+    width = problem.capacity * problem.size
+    basis = jnp.zeros((problem.bins, problem.sensors + width, width), problem.data.dtype)
     return SupportFactor(basis, zeros, jnp.ones_like(problem.data.real[..., :1]), zeros)
 
 

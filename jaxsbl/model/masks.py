@@ -30,7 +30,7 @@ def zeroed(array: Any, kept: np.ndarray | None, *axes: int) -> Any:
     array = filled(array)
     xp: Any = np if isinstance(array, np.ndarray) else jnp
     for axis in () if kept is None else axes:
-        array = xp.where(np.reshape(kept, (-1, *[1] * (array.ndim - axis - 1))), array, 0)
+        array = xp.where(np.asarray(kept).reshape((-1, *[1] * (array.ndim - axis - 1))), array, 0)
     return array
 
 

@@ -24,7 +24,8 @@ _FEW_ENTRIES = 2**15
 
 def bucket(count: int) -> int:
     """``count``, rounded up to a multiple of 8, or of about a sixteenth of itself if greater."""
-    return -(-count // _bucket_width(count)) * _bucket_width(count)
+    # Rows whose length is a multiple of a large power of two compete for the same cache lines.
+    return 8 + -(-(count - 8) // _bucket_width(count)) * _bucket_width(count)
 
 
 def nominal(count: int) -> int:
@@ -33,7 +34,7 @@ def nominal(count: int) -> int:
 
 
 def _bucket_width(count: int) -> int:
-    return max(8, 2 ** ((count - 1).bit_length() - 5))
+    return max(8, 2 ** ((count - 9).bit_length() - 5))
 
 
 def padded(inputs: Inputs, gamma: Array | None = None) -> tuple[Inputs, Any]:

@@ -68,9 +68,9 @@ class Prior(Part):
 
 @pytree
 class _KnownCorrelation(Prior):
-    matrix: Array
+    matrix: Array | None = None
 
-    def correlation(self, unknowns: None) -> Array:
+    def correlation(self, unknowns: None) -> Array | None:
         return self.matrix
 
 

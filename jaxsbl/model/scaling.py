@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -175,7 +174,7 @@ def user_noise(inputs: Inputs, units: Units, variances: Array) -> Array:
 
 def _is_noise_measured(inputs: Inputs) -> ArrayLike:
     """Which entries of the given noise, or of its shape, concern only measured sensors."""
-    sensor_axes = np.ndim(inputs.noise) - len(inputs.bin_shape)
+    sensor_axes = getattr(inputs.noise, "ndim", 0) - len(inputs.bin_shape)
     if sensor_axes < 1:
         return True
     return inputs.measured if sensor_axes == 1 else inputs.measured & inputs.measured[:, None]

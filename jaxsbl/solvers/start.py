@@ -29,7 +29,7 @@ _LEAST_ATOMS = 48
 class Schedule(NamedTuple):
     """How thorough a dense start is."""
 
-    steps: ArrayLike = 8
+    steps: int | Array = 8
     decay: ArrayLike = 0.6
     """Of the floor, in each step."""
     keeps_more: ArrayLike = False

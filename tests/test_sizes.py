@@ -1,0 +1,98 @@
+"""A size may change the time that a call takes, but not its answer."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import jaxsbl
+from bench.problems import add_noise, gaussian, gaussian_kernel, sparse
+from jaxsbl import Blocks, Covariance, Newton
+from jaxsbl.estimation import fitting
+from jaxsbl.model.padding import bucket, nominal
+from jaxsbl.solvers import driver
+from tests import reference
+
+
+@settings(derandomize=True)
+@given(st.integers(1, 10**6))
+def test_a_bucket_is_a_little_larger_and_pads_to_itself(count):
+    assert count <= bucket(count) < count + max(8, count / 16)
+    assert bucket(bucket(count)) == bucket(count)
+    assert nominal(bucket(count)) == nominal(count)
+
+
+def everything(dictionary, data):
+    fit = jaxsbl.fit(dictionary, data, prior=Blocks(3, None), solver=Newton(1e-4), prune=True)
+    return [
+        (fit.gamma, fit.noise, fit.rho, fit.cost),
+        jaxsbl.posterior(dictionary, data, fit),
+        jaxsbl.rvm_nu(dictionary, data, fit),
+        jaxsbl.mvab(dictionary, data),
+        jaxsbl.music(dictionary, data),
+        jaxsbl.model_covariance(dictionary, fit).matrix,
+        jaxsbl.cost(dictionary, data, fit.gamma, 0.5, Blocks(3)),
+    ]
+
+
+def test_padding_changes_no_result_and_nearby_sizes_share_their_programs(rng, caplog):
+    dictionary, data, _ = sparse(rng, 15, 30, 3, 60, 15, True)
+    arguments = dictionary[:11, :27], data[:11, :35]
+    padded, exact = everything(*arguments), jax.jit(everything)(*arguments)
+    for found, expected in zip(*map(jax.tree.leaves, (padded, exact)), strict=True):
+        assert isinstance(found, jax.Array)
+        assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max(), strict=True)
+    with jax.log_compiles():
+        everything(dictionary, data)
+    assert "Compiling" not in caplog.text
+
+
+def test_the_snapshots_of_a_covariance_are_a_value(rng, caplog):
+    dictionary, data, noise = sparse(rng, 12, 30, 3, 40, 15)
+    matrix = reference.sample_covariance(data)
+
+    @jax.jit
+    def pruned(covariance):
+        return jaxsbl.fit(dictionary, covariance, noise=10 * noise, prune=True)
+
+    few = np.count_nonzero(pruned(Covariance(matrix, 1)).gamma)
+    with jax.log_compiles():
+        fit = pruned(Covariance(matrix, 4000))
+    assert "Compiling" not in caplog.text
+    assert few < np.count_nonzero(fit.gamma) == 3
+    assert fit.snapshots == 4000
+    stack = jax.vmap(lambda x: x.matrix * x.snapshots)(Covariance(np.ones((3, 2, 2)), 5))
+    assert_allclose(stack, np.full((3, 2, 2), 5))
+
+
+@pytest.mark.parametrize("width", [0.6, 0.08])
+def test_support_space_and_sensor_space_agree(rng, monkeypatch, width):
+    kernel = gaussian_kernel(np.linspace(-1, 1, 150)[:, None], width)
+    data = add_noise(rng, kernel @ gaussian(rng, 150), 25)[0]
+    small = jaxsbl.fit(kernel, data)
+    monkeypatch.setattr(fitting, "capacities", lambda *_: [])
+    general = jaxsbl.fit(kernel, data)
+    assert_allclose(small.noise, general.noise, rtol=0.1)
+    curves = [kernel @ jaxsbl.posterior(kernel, data, fit).mean for fit in (small, general)]
+    assert np.mean((curves[0] - curves[1]) ** 2) < 0.03 * general.noise
+
+
+def test_pools_agree_with_a_fit_of_every_block(rng, monkeypatch):
+    dictionary, data, _ = sparse(rng, 24, 9000, 3, 12, 15)
+    pooled = jaxsbl.fit(dictionary, data, prune=True)
+    monkeypatch.setattr(driver, "pool_size", lambda problem: problem.blocks)
+    # Another shape, so that it is traced again.
+    whole = jaxsbl.fit(np.pad(dictionary, ((0, 0), (0, 1000))), data, prune=True)
+    assert np.count_nonzero(pooled.gamma) == 3
+    assert_allclose(pooled.gamma, whole.gamma[:9000], rtol=0.01)
+    assert_allclose(pooled.noise, whole.noise, rtol=0.01)
+
+
+@pytest.mark.parametrize("measured", [24, 25])
+def test_either_side_of_a_tall_shape(rng, measured):
+    dictionary, data, noise = sparse(rng, measured, 16, 3, 4, 15)
+    fit = jaxsbl.fit(dictionary, data, noise=noise)
+    assert reference.optimality(dictionary, data, fit.gamma, noise) < 1.1e-3
+    assert_allclose(fit.cost, reference.cost(dictionary, data, fit.gamma, noise), atol=1e-4)
