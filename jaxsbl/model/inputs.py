@@ -210,7 +210,7 @@ def check_inputs(
         noise_model=jax.tree.map(lambda x: in_precision(x) if _is_inexact(x) else x, model),
         prior=jax.tree.map(in_precision, prior),
         measured=np.ones(sensors, bool) if measured.sensors is None else measured.sensors,
-        counts=xp.array(counts, real),
+        counts=xp.array(counts, float),
         is_noise_given=is_noise_given,
         is_covariance=is_covariance,
         is_square=not is_covariance and sensors == width > 1,
