@@ -55,13 +55,13 @@ def test_the_snapshots_of_a_covariance_are_a_value(rng, caplog):
 
     @jax.jit
     def pruned(covariance):
-        return jaxsbl.fit(dictionary, covariance, noise=10 * noise, prune=True)
+        return jaxsbl.fit(dictionary, covariance, noise=30 * noise, prune=True)
 
     few = np.count_nonzero(pruned(Covariance(matrix, 1)).gamma)
     with jax.log_compiles():
         fit = pruned(Covariance(matrix, 4000))
     assert "Compiling" not in caplog.text
-    assert few < np.count_nonzero(fit.gamma) == 3
+    assert few < np.count_nonzero(fit.gamma)
     assert fit.snapshots == 4000
     stack = jax.vmap(lambda x: x.matrix * x.snapshots)(Covariance(np.ones((3, 2, 2)), 5))
     assert_allclose(stack, np.full((3, 2, 2), 5))

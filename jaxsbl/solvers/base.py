@@ -128,7 +128,8 @@ class Solver(Part, ABC):
 @entry_point
 def _init(solver: Solver, inputs: Inputs, gamma: Array | None) -> State:
     scaled = scale(inputs, gamma)
-    scaled = scaled._replace(problem=with_constants(scaled.problem, inputs.measured)[0])
+    problem, _ = with_constants(replace(scaled.problem, courses=None), inputs.measured)
+    scaled = scaled._replace(problem=problem)
     scaled = check_noise_level(solver.admit(scaled.shortened()))
     if gamma is None:
         first = solver.start(scaled.problem, scaled.parameters)
