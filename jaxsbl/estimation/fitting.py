@@ -15,6 +15,7 @@ from jaxsbl.estimation.inference import posterior_of
 from jaxsbl.estimation.noise import Proposal, propose
 from jaxsbl.estimation.outliers import Weights, reweighted, with_noise
 from jaxsbl.estimation.phases import Solved, solve
+from jaxsbl.estimation.pruning import directions_left
 from jaxsbl.estimation.result import Fit
 from jaxsbl.linalg import abs2, entry_point, is_direct, is_traced, sequential_on_cpu, stop_flag
 from jaxsbl.model.arrays import is_complex
@@ -28,7 +29,7 @@ from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
 from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
 from jaxsbl.solvers.base import Solver
-from jaxsbl.solvers.driver import OUTGROWN
+from jaxsbl.solvers.driver import OUTGROWN, Solution
 from jaxsbl.solvers.newton import Newton
 from jaxsbl.solvers.selection import capacities
 
@@ -203,7 +204,7 @@ def _fit(
     parameters, cost = differentiable(problem, given, solution, spaces, learns_noise=False)
     variances = problem.variances(parameters.noise)
     unresolved = too_small | (inputs.is_single & barely_varies)
-    unresolved |= _hides_signal(inputs, problem, parameters.noise)
+    unresolved |= _hides_signal(inputs, problem, solution)
     status = first_fault(
         (fault != 0, fault),
         (solution.status == OUTGROWN, OUTGROWN),
@@ -248,12 +249,15 @@ def _solve_in_turn(
     return solved
 
 
-def _hides_signal(inputs: Inputs, problem: Problem, noise: Array) -> Array:
+def _hides_signal(inputs: Inputs, problem: Problem, solution: Solution) -> Array:
     """Whether the noise is the least that the precision resolves, with maybe a signal below it."""
     if not inputs.is_coarse:
         return jnp.array(False)
+    noise = solution.parameters.noise
     if not inputs.is_noise_given:
-        return jnp.any(noise < 1.001 * problem.least_levels)
+        # Where the blocks fill every direction, the noise no longer matters, however small it is.
+        has_room = directions_left(problem, solution) > 0.5
+        return has_room & jnp.any(noise < 1.001 * problem.least_levels)
     # With noise=0 the user accepts that level, but it should not be set by the targets' offset.
     variation = abs2(centred(problem, problem.data)).sum(axis=(1, 2))
     is_least = noise < 1.001 * ZERO_NOISE * problem.least_noise

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsbl.estimation.pruning import rough_gains, significant_gain, strengths
+from jaxsbl.estimation.pruning import directions_left, rough_gains, significant_gain, strengths
 from jaxsbl.estimation.subspace import split_subspaces, tail_noise
 from jaxsbl.linalg import abs2, safe_divide, select
 from jaxsbl.model.intercept import centred
 from jaxsbl.model.problem import Problem
+from jaxsbl.model.status import Status
 from jaxsbl.solvers.driver import Progress, Solution
 
 # With nothing better to go by, the first fit assumes that this share of the power is noise.
@@ -30,6 +31,8 @@ _CONFIRMED = 0.75
 _HARMLESS, _COLLAPSED = 0.04, 0.25
 # This optimality is enough for a fit whose noise will not stand.
 _ROUGH = 0.2
+# A fit that takes this many steps to reach this optimality is trading the noise against its blocks.
+_PATIENCE, _FINE = 30, 1e-3
 
 
 class Proposal(NamedTuple):
@@ -88,7 +91,10 @@ def judge(problem: Problem, proposal: Proposal, progress: Progress, dispersion: 
         replace(problem, snapshots=problem.snapshots / dispersion), progress.solution
     )
     from_eigenvalues = Verdict(is_confirmed(progress), ~is_confirmed(progress))
-    from_evidence = Verdict(absorbed < _harmless(problem), _has_collapsed(problem, absorbed))
+    is_harmless = (absorbed < _harmless(problem)) & (progress.solution.status != Status.MAX_STEPS)
+    # Blocks that fill most directions can hold so much of the noise that none of them looks weak.
+    is_harmless &= directions_left(problem, progress.solution) > problem.rank.sum() / 2
+    from_evidence = Verdict(is_harmless, _has_collapsed(problem, absorbed))
     return select(proposal.is_from_eigenvalues, from_eigenvalues, from_evidence)
 
 
@@ -105,7 +111,9 @@ def is_worth_giving_up(problem: Problem, solution: Solution) -> Array:
     """Whether to stop a first fit that learns the noise, because that will not stand."""
     absorbed = _absorbed_share(problem, solution)
     is_settled = solution.optimality < _ROUGH
-    return _has_collapsed(problem, absorbed) | (is_settled & (absorbed > 1.5 * _harmless(problem)))
+    is_harmful = is_settled & (absorbed > 1.5 * _harmless(problem))
+    is_creeping = (solution.steps >= _PATIENCE) & (solution.optimality > _FINE)
+    return _has_collapsed(problem, absorbed) | is_harmful | is_creeping
 
 
 def _harmless(problem: Problem) -> float:

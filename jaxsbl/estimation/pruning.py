@@ -117,6 +117,11 @@ def strengths(problem: Problem, solution: Solution) -> Array:
     return leverage / jnp.maximum(1 - leverage, 8 * epsilon(leverage))
 
 
+def directions_left(problem: Problem, solution: Solution) -> Array:
+    """The degrees of freedom that the support leaves to the noise, over all bins."""
+    return problem.rank.sum() - jnp.sum(solution.parameters.gamma * solution.s)
+
+
 def rough_gains(problem: Problem, solution: Solution) -> Array:
     """The gain of every block, which is exact for single atoms at a stationary point."""
     powers = strengths(problem, solution)

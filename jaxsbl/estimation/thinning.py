@@ -12,7 +12,7 @@ from jax import Array
 from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
-from jaxsbl.estimation.pruning import Examined, strengths
+from jaxsbl.estimation.pruning import Examined, directions_left, strengths
 from jaxsbl.linalg import safe_divide, select
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.driver import Progress, Solution
@@ -129,7 +129,7 @@ def step(
 
 def _dispersion(problem: Problem, solution: Solution, examined: Examined) -> Array:
     """That of the misfit, allowing for the correlation that a large support has itself removed."""
-    left = 1 - jnp.sum(solution.parameters.gamma * solution.s) / jnp.maximum(problem.rank.sum(), 1)
+    left = directions_left(problem, solution) / jnp.maximum(problem.rank.sum(), 1)
     # With very few snapshots, what a large support leaves is too little to judge by.
     dispersion = jnp.where(problem.snapshots > 8, examined.misfit.dispersion, 1)
     return jnp.where(
