@@ -207,3 +207,10 @@ def test_what_the_models_refuse(rng, noise, change, message):
     dictionary, data, _ = sparse(rng, 12, 30, 3, 40, 15)
     with pytest.raises(ValueError, match=message):
         jaxsbl.fit(dictionary, change(data) if change else data, noise=noise)
+
+
+def test_a_noise_that_is_given_too_high_does_not_prune_slow_sources(rng):
+    dictionary = gaussian(rng, (40, 100))
+    data = dictionary[:, :3] @ low_passed(rng, 3, 0.05) + 0.1 * gaussian(rng, (40, 200))
+    fit = jaxsbl.fit(dictionary, data, noise=10.0, prune=True)
+    assert np.flatnonzero(fit.gamma).tolist() == [0, 1, 2]

@@ -71,6 +71,9 @@ def measure_misfit(
         count = jnp.minimum(whitened.snapshots, len(spectrum))
         deviation = 2 * squares * jnp.sqrt(jnp.maximum(peakedness, 1) / count)
         dispersion = jnp.maximum(dispersion, _beyond_chance(peakedness, deviation))
+    # Under a noise that was given far too high, little is left but traces of the sources. Those are
+    # not white, but are too small to make any block look significant.
+    dispersion = jnp.maximum(dispersion * jnp.minimum(2 * level, 1) ** 2, 1)
     excess = level - 1 - 2 * jnp.sqrt(squares * dispersion / whitened.nats)
     return Misfit(jnp.minimum(dispersion, whitened.snapshots), jnp.maximum(excess, 0))
 

@@ -42,8 +42,11 @@ class Gains(NamedTuple):
 
     def droppable(self, limit: Array) -> Array:
         """The blocks that gain no more than ``limit``, and are coupled to none that is weaker."""
-        gains, order = self.gains, jnp.arange(len(self.gains))
-        weaker = (gains < gains[:, None]) | ((gains == gains[:, None]) & (order < order[:, None]))
+        # XLA may compute a gain twice with different rounding, and so find a block weaker than
+        # itself. Comparing places in one sorted order cannot do that.
+        gains, order = self.gains, largest(-self.gains, len(self.gains))
+        places = order.at[order].set(jnp.arange(len(order), dtype=order.dtype), unique_indices=True)
+        weaker = places < places[:, None]
         waits = jnp.any((self.coherence > _COUPLED) & weaker, axis=1)
         return (gains <= limit) & (gains < jnp.inf) & ~waits
 

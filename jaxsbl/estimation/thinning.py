@@ -146,7 +146,8 @@ def _limit(problem: Problem, gains: Array, parameters: Parameters) -> Array:
     ranked, count = jnp.sort(gains), jnp.count_nonzero(gains < jnp.inf)
     price = 1 + jnp.log(problem.choices / jnp.maximum(jnp.count_nonzero(parameters.gamma), 1))
     fifth = jnp.minimum(ranked[count // 5], jnp.maximum(3 * price, 4 * ranked[0]))
-    return jnp.maximum(fifth, jnp.clip(ranked[count // 2], 0, 0.7 * price))
+    # The limit is one of the gains, which rounding must not leave above it.
+    return 1.001 * jnp.maximum(fifth, jnp.clip(ranked[count // 2], 0, 0.7 * price))
 
 
 def _after_pass(problem: Problem, search: Search, abandoned: Array) -> Step:
