@@ -38,7 +38,7 @@ def support_counts(inputs: Inputs, gamma: Array) -> tuple[int, ...]:
     sensors, size = inputs.dictionary.shape[-2], inputs.prior.size
     counts = capacities(inputs.dictionary.shape, size, inputs.width)
     if inputs.blocks * size > 32 * sensors:
-        counts = [-(-4 * sensors // size)]
+        counts = [-(-6 * sensors // size)]
     counts.append(inputs.blocks)
     if not is_direct():
         return tuple(counts)
