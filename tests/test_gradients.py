@@ -100,8 +100,8 @@ def test_regression_with_an_estimated_noise(rng):
     assert_derivative(rng, loss, *sparse(rng, 40, 6, 3, 2, 10, True)[:2])
     kernel = gaussian_kernel(np.linspace(-1, 1, 48)[:, None], 0.4)
     data = add_noise(rng, kernel[:, 10] - kernel[:, 30], 20)[0]
-    assert_derivative(rng, loss, kernel, data, step=1e-7, rtol=1e-4)
-    # Tall enough for the noise to come from least squares.
+    assert_derivative(rng, loss, kernel, data, step=1e-7, rtol=2e-5)
+    # Tall enough to be shortened by a QR factorisation.
     assert_derivative(rng, loss, *sparse(rng, 80, 6, 3, 2, 10, True)[:2])
 
 

@@ -32,7 +32,7 @@ def test_count_and_accuracy_reach_the_bound(snr, correlation, figure):
     bound = doa.cramer_rao(LINE, ANGLES, snr=float(snr), correlation=float(correlation))
     assert found.converged.all()
     assert figure("count right", np.mean(found.count == 3)) >= 0.95
-    assert figure("RMSE over the bound", np.sqrt(np.mean(errors**2) / np.mean(bound**2))) < 1.2
+    assert figure("RMSE over the bound", np.sqrt(np.mean(errors**2) / np.mean(bound**2))) < 1.12
     assert_allclose(np.median(found.noise), 3 / 10 ** (snr / 10), rtol=0.02)
 
 
@@ -51,7 +51,7 @@ def test_sources_come_strongest_first_with_their_powers():
 @pytest.mark.parametrize("azimuth", [90.0, -89.0, 10.5, 10.0])
 def test_endfire_and_midway_sources_are_counted_once(azimuth):
     found, _ = study([azimuth, 0, 0], (1, 0, 0), trials=32)
-    assert np.mean(found.count == 1) >= 0.9
+    assert np.mean(found.count == 1) >= 0.95
     assert np.all(np.abs(found.azimuth[:, 0]) <= 90)
     # At half a wavelength the two endfire directions give the same data.
     assert_allclose(np.abs(found.azimuth[:, 0]), abs(azimuth), atol=3 if abs(azimuth) > 80 else 0.1)
@@ -70,8 +70,8 @@ def test_more_sources_than_sensors(figure):
         return found.count, doa.angular_error(found.azimuth, np.linspace(-60, 60, 9))
 
     count, errors = jaxsbl.monte_carlo(trial, KEY, 64, progress=False)
-    assert figure("count right", np.mean(count == 9)) >= 0.9
-    assert np.median(errors) < 0.5
+    assert figure("count right", np.mean(count == 9)) >= 0.95
+    assert np.median(errors) < 0.25
 
 
 def test_asking_for_too_many_gives_nan_in_any_units():
@@ -144,7 +144,7 @@ def test_real_talkers(recordings, name):
     found = doa.locate_wideband(
         samples[:90_000].T, rate, MICROPHONES, band=(1000, 5000), sources=count
     )
-    assert_allclose(np.sort(found.azimuth), TALKERS[:count], atol=10)
+    assert_allclose(np.sort(found.azimuth), TALKERS[:count], atol=7.5)
 
 
 def test_neither_a_loud_bin_nor_a_silent_one_misleads(rng):

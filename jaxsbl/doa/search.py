@@ -113,14 +113,14 @@ def _grid_peaks(scene: Scene, places: int) -> Sources:
         problem, start = problem.take(points), start.take(points)
     gamma = dense_steps(problem, start, _GRID_SCHEDULE).gamma
 
-    leaders = largest(gamma, min(8 * places, problem.blocks))
-    coordinates = scene.region.grid()[points[leaders]]
+    strongest = largest(gamma, min(8 * places, problem.blocks))
+    coordinates = scene.region.grid()[points[strongest]]
     directions = scene.region.directions(coordinates)
     near = (
         abs2(directions[:, None] - directions).sum(-1) < jnp.radians(1.7 * scene.region.step) ** 2
     )
-    is_peak = (gamma[leaders] > 0) & ~jnp.tril(near, -1).any(axis=1)
-    power = is_peak * jnp.sum(near * gamma[leaders], axis=1)
+    is_peak = (gamma[strongest] > 0) & ~jnp.tril(near, -1).any(axis=1)
+    power = is_peak * jnp.sum(near * gamma[strongest], axis=1)
     peaks = largest(power, places)
     log_power = jnp.log(jnp.where(power > 0, power, 1))
     unknowns = jnp.column_stack([log_power, coordinates])[peaks]

@@ -66,9 +66,8 @@ def reweighted(
 @entry_point
 def weighted(inputs: Inputs, weights: Weights, scale: Any) -> tuple[Array, Array]:
     """Data whose snapshots count by their weights, and each row's noise given the typical one."""
-    shares = weights.snapshots / jnp.mean(
-        weights.snapshots, where=_energies(inputs.data, inputs).any(axis=0)
-    )
+    is_measured = _energies(inputs.data, inputs).any(axis=0)
+    shares = weights.snapshots / jnp.mean(weights.snapshots, where=is_measured)
     data = _columns(inputs.data, inputs) * jnp.sqrt(jnp.nan_to_num(shares, nan=1))
     noise = scale[..., None] / weights.rows
     return data.reshape(inputs.data.shape), jnp.broadcast_to(noise, inputs.dictionary.shape[:-1])
@@ -77,9 +76,8 @@ def weighted(inputs: Inputs, weights: Weights, scale: Any) -> tuple[Array, Array
 def with_noise(inputs: Inputs, weights: Weights, scale: Any, weighs_data: bool) -> Inputs:
     """The inputs with the noise of each row given, and if asked with their snapshots weighted."""
     data, noise = weighted(inputs, weights, scale)
-    return replace(
-        inputs, data=data if weighs_data else inputs.data, noise=noise, is_noise_given=True
-    )
+    data = data if weighs_data else inputs.data
+    return replace(inputs, data=data, noise=noise, is_noise_given=True)
 
 
 def _columns(array: Array, inputs: Inputs) -> Array:
@@ -90,9 +88,8 @@ def _energies(residuals: Array, inputs: Inputs) -> Array:
     """Their squares, of shape (sensors, snapshots): each bin in units of its median, and summed."""
     residuals = inputs.add_bins(_columns(residuals, inputs)) * inputs.measured[:, None]
     squares = abs2(safe_divide(residuals, jnp.abs(residuals).max()))
-    return safe_divide(squares, _median(squares.reshape(len(squares), -1))[:, None, None]).sum(
-        axis=0
-    )
+    medians = _median(squares.reshape(len(squares), -1))
+    return safe_divide(squares, medians[:, None, None]).sum(axis=0)
 
 
 def _median(energies: Array) -> Array:
@@ -105,9 +102,8 @@ def _first_weights(inputs: Inputs) -> Weights:
     """Very loud snapshots are weighted down at once. A loud row may be all there is of a signal."""
     energies = _energies(inputs.data, inputs)
     loudness = energies.sum(axis=0)
-    snapshots = jnp.where(
-        loudness > 0, jnp.minimum(safe_divide(_LOUD * _median(loudness), loudness), 1), 1
-    )
+    allowed = safe_divide(_LOUD * _median(loudness), loudness)
+    snapshots = jnp.where(loudness > 0, jnp.minimum(allowed, 1), 1)
     return Weights(jnp.ones_like(energies[:, 0]), snapshots)
 
 
@@ -120,9 +116,8 @@ def _from_residuals(
     energies = _energies(_columns(inputs.data, inputs) - fitted, inputs)
     sensors = inputs.measured.sum()
     freedom = jnp.maximum(sensors - jnp.count_nonzero(gamma) * inputs.prior.size, sensors // 4 + 1)
-    snapshots = _student_weights(
-        (old.rows[:, None] * energies).sum(axis=0), _parts(inputs) * freedom
-    )
+    loudness = (old.rows[:, None] * energies).sum(axis=0)
+    snapshots = _student_weights(loudness, _parts(inputs) * freedom)
     # Rows differ a little in how closely they are fitted, which many snapshots would make
     # significant. A row that gained weight by that would be fitted more closely still.
     terms = _parts(inputs) * jnp.minimum(inputs.counts[0], 4)

@@ -111,14 +111,11 @@ def step(
     best = select(is_scored & (margin > price), model, search.best)
     improved = search.improved | (is_scored & (margin > price + 1))
 
-    limit = search.dispersion * _limit(
-        problem, examined.gains.gains / search.dispersion, parameters
-    )
-    dropped = is_scored & examined.gains.droppable(limit)
+    limit = _limit(problem, examined.gains.gains / search.dispersion, parameters)
+    dropped = is_scored & examined.gains.droppable(search.dispersion * limit)
     gamma = parameters.gamma * safe_divide(solution.q, solution.s)
-    moved = Parameters(
-        gamma.at[examined.blocks].multiply(~dropped), progress.levels, parameters.prior
-    )
+    gamma = gamma.at[examined.blocks].multiply(~dropped)
+    moved = Parameters(gamma, progress.levels, parameters.prior)
     steps = jnp.where(is_scored, 0, search.steps + 1)
     going_on = Step(search._replace(best=best, steps=steps, improved=improved), moved)
     # A pass ends once the evidence is below the best score: dropping blocks cannot raise the
@@ -132,9 +129,8 @@ def _dispersion(problem: Problem, solution: Solution, examined: Examined) -> Arr
     left = directions_left(problem, solution) / jnp.maximum(problem.rank.sum(), 1)
     # With very few snapshots, what a large support leaves is too little to judge by.
     dispersion = jnp.where(problem.snapshots > 8, examined.misfit.dispersion, 1)
-    return jnp.where(
-        dispersion > 1, dispersion / jnp.maximum(left, dispersion / problem.snapshots), 1
-    )
+    raised = dispersion / jnp.maximum(left, dispersion / problem.snapshots)
+    return jnp.where(dispersion > 1, raised, 1)
 
 
 def _limit(problem: Problem, gains: Array, parameters: Parameters) -> Array:
@@ -167,9 +163,8 @@ def _after_pass(problem: Problem, search: Search, abandoned: Array) -> Step:
         improved=jnp.array(False),
         dispersion=jnp.maximum(search.best.dispersion, search.dispersion),
     )
-    return Step(
-        following, best._replace(noise=jnp.where(again, assumed, best.noise)), again, ~again
-    )
+    start = best._replace(noise=jnp.where(again, assumed, best.noise))
+    return Step(following, start, restarts=again, is_over=~again)
 
 
 def _price(problem: Problem, solution: Solution, nats: Array) -> Array:

@@ -118,10 +118,10 @@ def follow_whitened(whitener: Whitener, whitened: Array) -> Whitener:
 @follow_whitened.defjvp
 def _whitened_jvp(primals: tuple, tangents: tuple) -> tuple[Whitener, Whitener]:
     def follow(whitened: Array) -> Whitener:
-        frame, log_det = primals[0]
+        held, log_det = primals[0]
         # Under vmap a custom derivative needs a batched value, hence the zeros.
-        moving = follow_whitener(Whitener(identity_like(frame) + 0 * frame, log_det), whitened)
-        return Whitener(matmul(moving.matrix, frame), moving.log_det)
+        moving = follow_whitener(Whitener(identity_like(held) + 0 * held, log_det), whitened)
+        return Whitener(matmul(moving.matrix, held), moving.log_det)
 
     return jax.jvp(follow, primals[1:], tangents[1:])
 

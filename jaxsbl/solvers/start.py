@@ -91,15 +91,15 @@ def _without_twins(problem: Problem, columns: Array, state: _DenseState, count: 
 
     In a kernel dictionary the blocks that explain most all lie round the same few places.
     """
-    leaders = largest(state.explained, min(6 * count, problem.blocks))
-    atoms = matmul(state.whitener, columns[..., problem.dictionary.atoms_of(leaders)])
+    strongest = largest(state.explained, min(6 * count, problem.blocks))
+    atoms = matmul(state.whitener, columns[..., problem.dictionary.atoms_of(strongest)])
     alike = jnp.nan_to_num(coherence(atoms, problem.size))
     # The less a block is like any stronger one, the more it adds.
     novelty = 1 - jnp.tril(alike, -1).max(axis=1)
-    chosen = largest(novelty * state.explained[leaders], count)
-    gamma = jnp.where(state.explained > 0, state.gamma, 0)[leaders]
+    chosen = largest(novelty * state.explained[strongest], count)
+    gamma = jnp.where(state.explained > 0, state.gamma, 0)[strongest]
     merged = jnp.zeros(count, gamma.dtype).at[alike[chosen].argmax(axis=0)].add(gamma)
-    return jnp.zeros_like(state.gamma).at[leaders[chosen]].set(merged)
+    return jnp.zeros_like(state.gamma).at[strongest[chosen]].set(merged)
 
 
 def sketch_of(problem: Problem) -> Problem:
