@@ -8,7 +8,7 @@ if no recent function had the same operations.
 
 import hashlib
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 from jax.stages import Compiled
 
 from jaxsbl.linalg import COMPILER_OPTIONS, is_direct, require_working_memory
+from jaxsbl.model.parts import STATIC, pytree
 
 _JITTED = type(jax.jit(lambda: None))
 
@@ -53,9 +54,7 @@ def compile_current(function: Callable, *args: Any, place: Callable = jax.device
 
     ``place`` moves the values that the function reads to the devices that hold ``args``.
     """
-    # JAX has never seen this wrapper, so it has no old trace of it.
-    traced, output_shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    jaxpr, values = _numbers_as_inputs(traced)
+    jaxpr, values, output_shapes = _trace(function, args)
     constants = place(values)
     inputs = [*constants, *jax.tree.leaves(args)]
 
@@ -72,6 +71,36 @@ def compile_current(function: Callable, *args: Any, place: Callable = jax.device
         slot.append(jax.jit(run).lower(*inputs).compile(COMPILER_OPTIONS))
     require_working_memory(slot[0])
     return Program(slot[0], constants, _types(args), output_shapes)
+
+
+@pytree
+class Captured:
+    """A function as a pytree, whose leaves are the numbers that it read when it was captured."""
+
+    values: list
+    operations: "_Operations" = field(metadata=STATIC)
+
+    def __call__(self, *args: Any) -> Any:
+        (result,) = jax.core.eval_jaxpr(self.operations.jaxpr, [], *self.values, *args)
+        return result
+
+
+@dataclass(frozen=True)
+class _Operations:
+    key: Hashable
+    jaxpr: Jaxpr = field(compare=False)
+
+
+def capture(function: Callable, *args: Any) -> tuple[Captured, Any]:
+    """A function of arrays like ``args`` that gives one array, and the shape of that."""
+    jaxpr, values, shape = _trace(without_jit(function), args)
+    return Captured(values, _Operations(_key(jaxpr), jaxpr)), shape
+
+
+def _trace(function: Callable, args: tuple) -> tuple[Jaxpr, list, Any]:
+    # JAX has never seen this wrapper, so it has no old trace of it.
+    traced, output_shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    return *_numbers_as_inputs(traced), output_shapes
 
 
 def without_jit(function: Callable) -> Callable:

@@ -1,7 +1,9 @@
 """Direction finding. Angles are in degrees."""
 
 from jaxsbl.doa.arrays import circular, coprime, nested, rectangular, ula
-from jaxsbl.doa.locating import Found, locate, locate_wideband
+from jaxsbl.doa.found import Found
+from jaxsbl.doa.locating import locate
+from jaxsbl.doa.wideband import locate_wideband
 from jaxsbl.doa.simulation import angular_error, cramer_rao, simulate
 from jaxsbl.doa.waves import steering
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsbl.doa.waves import unit_vectors
-from jaxsbl.linalg import abs2, is_traced
+from jaxsbl.linalg import abs2, is_traced, safe_divide
 
 Limits = float | tuple[float, float] | None
 
@@ -24,6 +24,8 @@ Limits = float | tuple[float, float] | None
 _FLAT = 0.02
 # Over one angle and over two: grid points across a beam, and the widest step in degrees.
 _OVERSAMPLING, _WIDEST_STEP = (8, 3), (1.0, 7.0)
+# Distances of the grid: for each wavelength of bulge, and in all if the positions are traced.
+_RANGES_PER_WAVELENGTH, _TRACED_RANGES = 6, 8
 _MOST_ENTRIES = 2**27
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -31,7 +33,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Region:
-    """A box in azimuth and elevation, in degrees.
+    """A box in azimuth and elevation, in degrees, and perhaps in nearness: one over the distance.
 
     Unbounded coordinates t cover it smoothly, as centre + reach sin t, so that a refinement needs
     no constraints. Round a full circle, t is the angle itself in radians.
@@ -46,6 +48,32 @@ class Region:
     points: int = field(metadata={"static": True})
     free: tuple[int, ...] = field(metadata={"static": True})
     """Which of the two angles may vary."""
+    near: Array | None = None
+    """The centre and the reach of the nearness."""
+    ranges: int = field(default=1, metadata={"static": True})
+    """The distances of the grid, at each of which it has ``points`` directions."""
+
+    @property
+    def has_range(self) -> bool:
+        return self.near is not None
+
+    @property
+    def axes(self) -> int:
+        """The coordinates of a source. For traced positions, one of them may have no effect."""
+        return len(self.free) + self.has_range
+
+    def nearness(self, coordinates: Array) -> Array:
+        if self.near is None:
+            return jnp.zeros_like(coordinates[..., 0])
+        return self.near[0] + self.near[1] * jnp.sin(coordinates[..., -1])
+
+    def bend(self, coordinates: Array, gradient: Array) -> Array:
+        """A bound on the curvature that the sines add to a cost, with the flattened gradient given.
+
+        At an edge of the box it is all the curvature that there is.
+        """
+        is_bounded = jnp.append(self.reach[np.array(self.free)] < 180, np.ones(int(self.has_range), bool))
+        return 2 * jnp.abs(gradient * (is_bounded * jnp.tan(coordinates)).ravel())
 
     def directions(self, coordinates: Array) -> Array:
         """Unit vectors, from coordinates along the last axis."""
@@ -66,12 +94,22 @@ class Region:
         equal_areas = jnp.degrees(jnp.arcsin((low + high + even * (high - low)) / 2))
         lattice = jnp.stack([golden, (equal_areas - self.centre[1]) / self.reach[1]], axis=-1)
         shares = jnp.where(jnp.all(self.reach > 0), lattice, even[:, None]).clip(-1, 1)
-        return jnp.where(self.reach < 180, jnp.arcsin(shares), jnp.pi * shares)[:, self.free]
+        angles = jnp.where(self.reach < 180, jnp.arcsin(shares), jnp.pi * shares)[:, self.free]
+        if self.near is None:
+            return angles
+        ranges = np.arcsin(2 * (np.arange(self.ranges) + 0.5) / self.ranges - 1)
+        ranges = jnp.asarray(np.repeat(ranges, self.points), angles.dtype)
+        return jnp.column_stack([jnp.tile(angles, (self.ranges, 1)), ranges])
 
     @property
     def angles(self) -> Array:
         """How many angles do vary."""
         return jnp.count_nonzero(self.reach)
+
+    @property
+    def dimensions(self) -> Array:
+        """How many coordinates do vary."""
+        return self.angles + self.has_range
 
     @property
     def step(self) -> Array:
@@ -83,19 +121,26 @@ class Region:
         """About how many independent looks the region holds."""
         return jnp.maximum(_extent(jnp, self.centre, self.reach) / self.beam**self.angles, 2)
 
-    def report(self, directions: Array) -> tuple[Array, Array]:
-        """Azimuth and elevation by the package's conventions."""
+    def report(self, coordinates: Array) -> tuple[Array, Array, Array]:
+        """Azimuth, elevation and distance, by the package's conventions."""
+        directions, nearness = self.directions(coordinates), self.nearness(coordinates)
         behind = jnp.minimum(jnp.sum(directions * self.mirror, axis=-1, keepdims=True), 0)
         x, y, z = jnp.moveaxis(directions - 2 * behind * self.mirror, -1, 0)
         azimuth = jnp.degrees(jnp.arctan2(y, x))
         broadside = (self.reach[1] == 0) & (jnp.abs(self.centre[0]) + self.reach[0] < 91)
         # The second remainder takes a small negative angle to 0 and not to 360.
         azimuth = jnp.where(broadside & (self.mirror == 0).all(), azimuth, azimuth % 360 % 360)
-        return azimuth, jnp.degrees(jnp.arctan2(z, jnp.sqrt(abs2(x) + abs2(y))))
+        elevation = jnp.degrees(jnp.arctan2(z, jnp.sqrt(abs2(x) + abs2(y))))
+        return azimuth, elevation, jnp.where(nearness > 0, safe_divide(1, nearness), jnp.inf)
 
 
 def search_region(
-    positions: Any, wavelengths: Any, azimuth: Limits, elevation: Limits, points: int | None
+    positions: Any,
+    wavelengths: Any,
+    azimuth: Limits,
+    elevation: Limits,
+    points: int | None,
+    distance: tuple[float, float] | None = None,
 ) -> Region:
     """The user's limits where given, and otherwise the array's own."""
     known = not is_traced((positions, wavelengths))
@@ -117,12 +162,27 @@ def search_region(
     points = max(1024, 48 * len(positions)) if points is None else points
     if not isinstance(points, Integral) or points < 16:
         raise ValueError(f"grid must be an integer of at least 16, not {points!r}")
-    if points * len(positions) * np.size(wavelengths) > _MOST_ENTRIES:
+    near, ranges = None, 1
+    if distance is not None:
+        near, ranges = _check_distance(distance), _TRACED_RANGES
+        if known:
+            # The wavefront's bulge at the array's ends changes by this many wavelengths.
+            bulge = aperture**2 / 4 * np.min(wavelengths) * near[1]
+            ranges = 2 + math.ceil(_RANGES_PER_WAVELENGTH * bulge)
+    if points * ranges * len(positions) * np.size(wavelengths) > _MOST_ENTRIES:
         raise ValueError(
-            f"a grid of {points:,} directions is too large for {len(positions)} sensors: narrow "
-            "azimuth or elevation, and check that positions and wavelength are in one unit"
+            f"a grid of {points * ranges:,} points is too large for {len(positions)} sensors: narrow "
+            "azimuth, elevation or distance, and check that positions and wavelength are in one unit"
         )
-    return Region(centre, reach, mirror, beam, int(points), free)
+    return Region(centre, reach, mirror, beam, int(points), free, near, ranges)
+
+
+def _check_distance(distance: tuple[float, float]) -> Any:
+    """The centre and the reach of the nearness."""
+    ends = np.asarray(distance, float)
+    if ends.shape != (2,) or not 0 < ends[0] < ends[1]:
+        raise ValueError(f"distance must be a positive, ascending pair, not {distance!r}")
+    return np.array([1 / ends[0] + 1 / ends[1], 1 / ends[0] - 1 / ends[1]]) / 2
 
 
 def _natural_limits(xp: Any, positions: Any) -> tuple[Any, Any, Any]:
@@ -184,7 +244,7 @@ def warn_if_ambiguous(region: Region, positions: Any, wavelengths: Any) -> None:
     if is_traced((positions, wavelengths)):
         return
     with jax.ensure_compile_time_eval():
-        directions = np.asarray(_grid_directions(region))
+        directions = np.asarray(_grid_directions(region))[: region.points]
     # A little slack excuses the two ends of a half-wavelength line.
     wavelengths = 1.05 * np.ravel(wavelengths)[:: -(-np.size(wavelengths) // 6)]
     leads = np.asarray(positions) @ directions.T

@@ -1,152 +1,241 @@
-"""Choosing the sources: start from the peaks of a rough fit on the grid, then drop and add them."""
+"""From checked inputs to a `Found`: the part that `locate` and `locate_wideband` share."""
 
-from typing import NamedTuple
+import math
+from dataclasses import field, replace
+from enum import Enum, auto
+from functools import partial
+from numbers import Integral
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxsbl.doa.refinement import Refined, Scene, Sources, refine, unrefined
-from jaxsbl.estimation.pruning import gains_of
-from jaxsbl.linalg import abs2, largest, loop_until_stopped, principal_axes, safe_divide, select
-from jaxsbl.model.evidence import scan
-from jaxsbl.model.problem import Parameters
-from jaxsbl.solvers.selection import choose_pool, pool_size
-from jaxsbl.solvers.start import Schedule, dense_steps
+from jaxsbl.doa.correlated import correlated_sources
+from jaxsbl.doa.found import Found, Sources, report
+from jaxsbl.doa.manifold import Manifold, Scene
+from jaxsbl.doa.region import warn_if_ambiguous
+from jaxsbl.doa.uncorrelated import uncorrelated_sources
+from jaxsbl.doa.waves import check_positions
+from jaxsbl.linalg import (
+    correlation_spectrum,
+    entry_point,
+    follow_root,
+    is_direct,
+    is_traced,
+    safe_divide,
+    safe_sqrt,
+    select,
+    abs2,
+    stop_flag,
+)
+from jaxsbl.model.arrays import as_given, as_real
+from jaxsbl.model.inputs import Data, Inputs, check_inputs
+from jaxsbl.model.masks import keep
+from jaxsbl.model.noises import Noise
+from jaxsbl.model.padding import with_padded_snapshots
+from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
+from jaxsbl.model.status import Status, first_fault, report_if_direct
+from jaxsbl.model.whitening import whiten
 
-# About the chance that noise alone yields a source.
-_FALSE_ALARMS = 0.02
-# Enough steps of MacKay's rule to part the peaks. Refining the sources does the rest.
-_GRID_SCHEDULE = Schedule(steps=16, decay=0.4)
-# The grid is too coarse for a noise below this share of the data's power.
-_GRID_NOISE = 3e-3
-# The tolerance in log-evidence and the steps of a refinement: while searching, and at the end.
-_ROUGH, _FINE = (0.05, 25), (0.0, 300)
-# Dropping stops this many prices below the best score.
-_HOPELESS = 3
+# Places beyond the most sources that may be reported, for the search to move through.
+_SPARE = 2
+# Impulses are looked for among at least this many snapshots.
+_ENOUGH_SNAPSHOTS = 8
+_CROWDED = -1
+"""The status of a search by `_Model.CORRELATED` that found signs of more sources than it holds."""
 
 
-class _Search(NamedTuple):
-    candidate: Sources
-    best: Refined
-    score: Array
-    grown: Array
-    """Whether adding a source to the best has been tried."""
-    thorough: Array
-    """Until the first descent to no sources ends. Before, many sources may stand in for noise."""
-    last: Array
-    done: Array
-    rounds: Array
+class _Model(Enum):
+    CORRELATED = auto()
+    """In one bin, of which the result may be `_CROWDED`."""
+    FEW = auto()
+    """The same, on an array that can tell no more sources apart than it has sensors."""
+    EITHER = auto()
+    """That, and if it is crowded the uncorrelated model too."""
+    UNCORRELATED = auto()
+    REVERBERANT = auto()
+    """Uncorrelated sources in white noise and a diffuse field."""
 
 
-def search(scene: Scene, places: int, most: int) -> Refined:
-    """At most ``most`` sources, with the highest log-evidence less a price for each."""
-    problem = scene.problem
-    price = _price(scene)
-    allowed = jnp.count_nonzero(_crowding(scene, jnp.arange(1, places + 1)) <= 0.5)
-    allowed = jnp.maximum(allowed, 1)
+def check_geometry(
+    positions: ArrayLike, name: str, length: ArrayLike, keeps_origin: bool
+) -> tuple[Any, Any]:
+    """Positions and a wavelength or speed, in NumPy unless they are traced."""
+    # Map coordinates keep the digits that tell sensors apart only if centred before rounding.
+    given = as_given("positions", positions)
+    with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
+        is_centred = given.ndim == 2 and given.size and not keeps_origin
+        centred = given - given.mean(axis=0) if is_centred else given
+        arrays = check_positions(centred), as_real(name, length)
+    where, size = (x if is_traced(x) else np.asarray(x) for x in arrays)
+    if size.ndim > 1 or (isinstance(size, np.ndarray) and not np.all((size > 0) & (size < np.inf))):
+        raise ValueError(f"{name} must be a positive number, or one for each bin, not {length!r}")
+    return where, size
 
-    def advance(state: _Search) -> _Search:
-        model = refine(scene, unrefined(scene, state.candidate), *select(state.last, _FINE, _ROUGH))
-        count = model.sources.number
-        score = -problem.nats * model.expansion.cost - price * count / (1 - _crowding(scene, count))
-        improved = state.last | ((score > state.score + 0.1) & (count <= most))
-        best, best_score = select(improved, (model, score), (state.best, state.score))
-        grown = state.grown & ~improved
 
-        hopeful = state.thorough | (score > best_score - _HOPELESS * price) | (count > most)
-        dropping = hopeful & (count > 0)
-        adding = ~dropping & ~grown & (best.sources.number < allowed)
-        last = ~(dropping | adding) | (state.rounds > 12 * places)
-        candidate = lax.cond(
-            dropping, lambda: _drop(scene, model, price), lambda: _add(scene, best)
+def check_spread(positions: Any) -> None:
+    """Raise unless the sensors have an aperture."""
+    if is_traced(positions):
+        return
+    if not len(positions) or not 0 < np.ptp(positions, axis=0).sum() < np.inf:
+        raise ValueError("positions must be finite, and not all the same where they are not masked")
+
+
+def check_data(data: Data, noise: ArrayLike | None, positions: Any, wavelength: Any) -> Inputs:
+    """The inputs, with one atom in place of the grid's dictionary, which `_search` builds."""
+    if isinstance(noise, Noise):
+        raise ValueError(f"noise must be given or None: only fit learns a {type(noise).__name__}")
+    placeholder = np.ones((*wavelength.shape, len(positions), 1), np.complex64)
+    return check_inputs(placeholder, data, noise, None)
+
+
+def search(
+    inputs: Inputs,
+    manifold: Manifold,
+    sources: int | None,
+    max_sources: int | None,
+    init: Found | None,
+    blur: Any = None,
+) -> Found:
+    """Find the sources. Only the bins of a recording have a ``blur``: see `Scene`."""
+    for name, count in ("sources", sources), ("max_sources", max_sources):
+        if count is not None and not (
+            isinstance(count, Integral) and 0 < count <= manifold.region.points - _SPARE
+        ):
+            raise ValueError(
+                f"{name} must be a positive integer below the grid's size, not {count!r}"
+            )
+    positions = keep(manifold.positions, None if is_traced(inputs.measured) else inputs.measured, 0)
+    sensors = len(positions)
+    usual = min(math.comb(len(manifold.positions), 2), max(12, len(manifold.positions) // 2))
+    length = int(sources or max_sources or usual)
+    earlier = None if init is None else _check_init(init, length)
+    if manifold.function is None:
+        warn_if_ambiguous(manifold.region, positions, manifold.wavelengths)
+
+    if len(manifold.wavelengths) > 1 or blur is not None:
+        models = [_Model.UNCORRELATED if blur is None else _Model.REVERBERANT]
+    elif manifold.function is None and _lags(positions) < sensors:
+        models = [_Model.FEW]
+    else:
+        # A direct call compiles the second model only if the data turns out to need it.
+        models = [_Model.CORRELATED, _Model.EITHER] if is_direct() else [_Model.EITHER]
+    arrays = with_padded_snapshots(inputs), manifold, earlier, blur, np.int32(sources or 0)
+    places = max(length, usual if len(manifold.wavelengths) == 1 else 0) + _SPARE
+    with stop_flag() as stop:
+        for model in models:
+            found = _search(*arrays, stop, model, length, places)
+            if model is not _Model.CORRELATED or np.asarray(found.status) != _CROWDED:
+                break
+    return found
+
+
+def _lags(positions: Any) -> int:
+    """The number of different baselines, which bounds that of uncorrelated sources."""
+    pairs = math.comb(len(positions), 2)
+    if is_traced(positions):
+        return pairs
+    # Each sensor after the first of a uniform line repeats one step.
+    steps = np.diff(positions[np.argsort(positions[:, np.ptp(positions, axis=0).argmax()])], axis=0)
+    is_uniform = np.abs(steps - steps[0]).max() < 1e-3 * np.abs(steps).max()
+    return len(steps) if is_uniform else pairs
+
+
+def _check_init(init: Found, length: int) -> Any:
+    """The earlier azimuths and elevations."""
+    if not isinstance(init, Found):
+        raise ValueError(f"init must be the Found of an earlier block, not {type(init).__name__}")
+    if np.shape(init.azimuth) != (length,):
+        raise ValueError(
+            f"init has directions of shape {np.shape(init.azimuth)}, and this call gives "
+            f"({length},): pass the same sources or max_sources to both"
         )
-        candidate = select(last, best.sources, candidate)
-        return _Search(
-            candidate,
-            best,
-            best_score,
-            grown | adding,
-            state.thorough & dropping,
-            last,
-            state.last,
-            state.rounds + 1,
-        )
-
-    start, no = _grid_peaks(scene, places), jnp.array(False)
-    start = start._replace(present=start.present & (jnp.arange(places) < allowed))
-    worst = jnp.array(-jnp.inf, start.unknowns.dtype)
-    first = _Search(start, unrefined(scene, start), worst, no, ~no, no, no, jnp.int32(0))
-    return loop_until_stopped(problem.stop, lambda state: ~state.done, advance, first).best
+    return [as_real("init", angles) for angles in (init.azimuth, init.elevation)]
 
 
-def _price(scene: Scene) -> Array:
-    """The gain in log-evidence that noise alone seldom reaches anywhere, by Rice's formula."""
-    rough = jnp.log(scene.region.beams / _FALSE_ALARMS)
-    each = rough / scene.problem.snapshots / len(scene.noise)
-    # The highest q/s of noise is well above 1 when snapshots are few, and it then gains less.
-    ratio = 1 + each + jnp.sqrt(2 * each)
-    return rough - jnp.log(ratio) / 2 + (scene.region.angles - 1) * jnp.log(rough)
+@partial(entry_point, static=("model", "length", "places"))
+def _search(
+    inputs: Inputs,
+    manifold: Manifold,
+    earlier: list | None,
+    blur: Array | None,
+    expected: Array,
+    stop: Array | None,
+    model: _Model,
+    length: int,
+    places: int,
+) -> Found:
+    geometry = replace(manifold, function=None)
+    geometry = jax.tree.map(lambda x: x.astype(inputs.real_dtype), geometry)
+    manifold, region = replace(geometry, function=manifold.function), geometry.region
+    in_front = jnp.sum(region.directions(region.grid()) * region.mirror, axis=-1) >= 0
+    dictionary = manifold.response(region.grid()) * in_front
+    problem, given, units, fault = scale(replace(inputs, dictionary=inputs.drop_bins(dictionary)))
+    least = problem.least_noise
+    floor = jnp.maximum(given.noise, least) if inputs.is_noise_given else ZERO_NOISE * least
+    floor = jnp.where(floor > 0, floor, 1)
+    scene = Scene(replace(problem, stop=stop), manifold, floor, expected, not inputs.is_noise_given)
 
+    if model is _Model.REVERBERANT:
+        scene = replace(scene, diffuse=_diffuse_root(manifold), blur=blur)
+    if model in (_Model.UNCORRELATED, _Model.REVERBERANT):
+        sources = uncorrelated_sources(scene, places)
+    else:
+        if not inputs.is_covariance and inputs.width >= _ENOUGH_SNAPSHOTS:
+            samples = inputs.data.reshape(1, problem.sensors, -1) / units.data
+            samples = jnp.where(fault == 0, samples, 0)
+            whitener = scene.whitener * units.data / units.source
+            scene = replace(scene, samples=whiten(whitener, samples)[0])
+        sources = _in_one_bin(scene, places, model)
 
-def _crowding(scene: Scene, count: Array) -> Array:
-    """The share of the data left to the noise that the sources' angles could fit away."""
-    problem = scene.problem
-    if not scene.learns_noise:
-        return jnp.zeros(count.shape, scene.noise.dtype)
-    left = 2 * problem.snapshots * jnp.maximum(problem.rank - count[..., None], 1e-3).sum(axis=-1)
-    has_few_snapshots = problem.snapshots < problem.rank.max()
-    return has_few_snapshots * jnp.minimum(count * scene.region.angles / left, 0.9)
-
-
-def _grid_peaks(scene: Scene, places: int) -> Sources:
-    """The strongest peaks of a rough fit, each with the power of its neighbours."""
-    problem, noise = scene.problem, scene.noise
-    if scene.learns_noise:
-        is_measured = jnp.arange(problem.sensors) < problem.rank[:, None]
-        noise = jnp.where(is_measured, principal_axes(problem.data)[0], jnp.inf).min(axis=-1) / 2
-    noise = jnp.maximum(noise, _GRID_NOISE * safe_divide(problem.power, problem.rank))
-    noise = jnp.where(problem.power > 0, noise, scene.noise)
-    start = Parameters(jnp.zeros(problem.blocks, noise.dtype), noise, None)
-    points = jnp.arange(problem.blocks)
-    if pool_size(problem) < problem.blocks:
-        points = choose_pool(problem, start.gamma, *scan(problem, start))
-        problem, start = problem.take(points), start.take(points)
-    gamma = dense_steps(problem, start, _GRID_SCHEDULE).gamma
-
-    strongest = largest(gamma, min(8 * places, problem.blocks))
-    coordinates = scene.region.grid()[points[strongest]]
-    directions = scene.region.directions(coordinates)
-    near = (
-        abs2(directions[:, None] - directions).sum(-1) < jnp.radians(1.7 * scene.region.step) ** 2
+    # A learned noise cannot fall below its floor, and near it may hide weaker sources.
+    at_floor = inputs.is_coarse & jnp.any(sources.noise < 1.1 * ZERO_NOISE * least)
+    unresolved = at_floor if scene.learns_noise else jnp.any(2 * given.noise < least)
+    variances = sources.noise[:, None]
+    expressed = units.can_express(sources.power, safe_divide(1, sources.power), variances)
+    status = first_fault(
+        (~(jnp.isfinite(dictionary.sum()) & jnp.all(manifold.wavelengths > 0)), Status.BAD_GEOMETRY),
+        (fault != 0, fault),
+        (region.step > region.beam / 1.5, Status.COARSE_GRID),
+        (unresolved, Status.NEEDS_64_BITS),
+        (model is _Model.CORRELATED and sources.is_crowded, _CROWDED),
+        ((sources.present.sum() > length) & (expected == 0), Status.TOO_MANY_SOURCES),
+        (~sources.converged, Status.STALLED),
+        (~expressed, Status.OUT_OF_RANGE),
     )
-    is_peak = (gamma[strongest] > 0) & ~jnp.tril(near, -1).any(axis=1)
-    power = is_peak * jnp.sum(near * gamma[strongest], axis=1)
-    peaks = largest(power, places)
-    log_power = jnp.log(jnp.where(power > 0, power, 1))
-    unknowns = jnp.column_stack([log_power, coordinates])[peaks]
-    return Sources(unknowns, jnp.log(noise), power[peaks] > 0)
+    sources = sources._replace(
+        covariance=units.user_gamma(sources.covariance), noise=user_noise(inputs, units, variances)
+    )
+    return report(sources, region, length, None if earlier is None else jnp.stack(earlier), status)
 
 
-def _drop(scene: Scene, model: Refined, price: Array) -> Sources:
-    """Without the weakest source, and without others that are both negligible and on their own."""
-    sources = model.sources
-    problem, parameters = scene.at(sources)
-    gains = gains_of(model.expansion.factor.whitened(problem), parameters)
-    order = jnp.where(sources.present, jnp.minimum(gains.gains, 1e30), jnp.inf)
-    dropped = gains.droppable(price / 2) | (jnp.arange(len(order)) == order.argmin())
-    # What they explained goes to the noise, which could be slow to grow back from near zero.
-    scales = abs2(jnp.atleast_3d(jnp.asarray(problem.dictionary.whitener))).sum(axis=-1)
-    lost = jnp.sum(dropped * sources.gamma) * safe_divide(scales.sum(axis=-1), problem.rank)
-    log_noise = jnp.logaddexp(sources.log_noise, jnp.log(lost / 4))
-    return Sources(sources.unknowns, log_noise, sources.present & ~dropped)
+def _in_one_bin(scene: Scene, places: int, model: _Model) -> Sources:
+    few = _with_places(correlated_sources(scene, min(places, scene.problem.sensors - 1)), places)
+    if model is not _Model.EITHER:
+        return few
+
+    def reconsidered() -> Sources:
+        many = uncorrelated_sources(scene, places)
+        return select(many.present.sum() >= scene.problem.rank[0] - 1, many, few)
+
+    return lax.cond(few.is_crowded, reconsidered, lambda: few)
 
 
-def _add(scene: Scene, model: Refined) -> Sources:
-    """With one more source, at the grid point that gains most."""
-    sources = model.sources
-    s, q = scan(model.expansion.factor.whitened(scene.problem), scene.at(sources)[1])
-    ratio = safe_divide(q, s)
-    point, place = ratio.argmax(), sources.present.argmin()
-    log_power = jnp.log(jnp.maximum(ratio[point] - 1, 1e-3) / jnp.where(s > 0, s, 1)[point])
-    unknowns = sources.unknowns.at[place].set(jnp.append(log_power, scene.region.grid()[point]))
-    return Sources(unknowns, sources.log_noise, sources.present.at[place].set(True))
+def _with_places(sources: Sources, places: int) -> Sources:
+    extra, axes = places - len(sources.present), sources.coordinates.shape[1]
+    return sources._replace(
+        coordinates=jnp.pad(sources.coordinates, ((0, extra), (0, 0))),
+        present=jnp.pad(sources.present, (0, extra)),
+        covariance=jnp.pad(sources.covariance, (0, extra)),
+        information=jnp.pad(sources.information, (0, extra * axes)),
+    )
+
+
+def _diffuse_root(manifold: Manifold) -> Array:
+    """Of the covariance of waves from every direction, sinc(2 distance / wavelength)."""
+    gaps = safe_sqrt(abs2(manifold.positions[:, None] - manifold.positions).sum(axis=-1))
+    coherence = jnp.sinc(2 * gaps / manifold.wavelengths[:, None, None])
+    return follow_root(correlation_spectrum(coherence).root(), coherence)

@@ -1,10 +1,11 @@
 """Directions, and the response of an array to a wave from each."""
 
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, epsilon, matmul
+from jaxsbl.linalg import abs2, epsilon, matmul, safe_sqrt
 from jaxsbl.model.arrays import as_real
 from jaxsbl.model.precision import picks_precision
 from jaxsbl.model.status import Status, checked, first_fault, rounding_status
@@ -61,10 +62,7 @@ def _steering(
     if distance is None:
         response = plane_waves(positions, units, wavelength)
     else:
-        # The lead over the origin, written so that no digits cancel at long range.
-        ratio = jnp.sqrt(abs2(positions[:, None] / distance[:, None] - units).sum(axis=-1))
-        lead = 2 * matmul(positions, units.T) - abs2(positions).sum(axis=1)[:, None] / distance
-        response = _phasors(lead / (1 + ratio), wavelength) / ratio
+        response = spherical_waves(positions, units, 1 / distance, wavelength)
     valid = jnp.all(wavelength > 0) & jnp.all(distance is None or distance > 0)
     valid &= jnp.isfinite(response.sum())
     rounding = rounding_status(phase_rounding(positions, wavelength))
@@ -79,6 +77,14 @@ def phase_rounding(positions: Array, wavelength: Array) -> Array:
 def plane_waves(positions: Array, units: Array, wavelength: Array) -> Array:
     """`steering`, for directions given as unit vectors of shape (directions, 3)."""
     return _phasors(matmul(positions, units.T), wavelength)
+
+
+def spherical_waves(positions: Array, units: Array, nearness: Array, wavelength: Array) -> Array:
+    """`plane_waves`, for sources whose distances from the origin are 1 / ``nearness``."""
+    # The lead over the origin, written so that no digits cancel at long range.
+    ratio = jnp.sqrt(abs2(positions[:, None] * nearness[:, None] - units).sum(axis=-1))
+    lead = 2 * matmul(positions, units.T) - abs2(positions).sum(axis=1)[:, None] * nearness
+    return _phasors(lead / (1 + ratio), wavelength) / ratio
 
 
 def _phasors(lead: Array, wavelength: Array) -> Array:
@@ -108,3 +114,17 @@ def check_directions(azimuth: ArrayLike, elevation: ArrayLike, extra: ArrayLike)
     named = {"azimuth": azimuth, "elevation": elevation, "a value for each direction": extra}
     arrays = jnp.broadcast_arrays(*(as_real(name, value) for name, value in named.items()))
     return [array.ravel() for array in arrays]
+
+
+def arcs_between(rows: Array, columns: Array) -> Array:
+    """The angle in radians between each two unit vectors, which is accurate near 0 and near π."""
+    apart, together = (
+        safe_sqrt(abs2(rows[:, None] + sign * columns).sum(axis=-1)) for sign in (-1, 1)
+    )
+    return 2 * jnp.arctan2(apart, together)
+
+
+def match(prices: Array) -> Array:
+    """A different column for each row, with the least sum of prices."""
+    rows, columns = optax.assignment.hungarian_algorithm(lax.stop_gradient(jnp.nan_to_num(prices)))
+    return jnp.zeros_like(columns).at[rows].set(columns)

@@ -209,6 +209,22 @@ def _basis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
+def follow_axes(axes: tuple[Array, Array], matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues and vectors of ``matrix``, with derivatives that hold where those are distinct."""
+    return axes
+
+
+@follow_axes.defjvp
+def _axes_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    values, vectors = follow_axes(*primals)
+    change = matmul(adjoint(vectors), matmul(tangents[1], vectors))
+    gaps = values[..., None, :] - values[..., None]
+    # Eigenvalues that are zero but for rounding have no meaningful gap.
+    gaps *= jnp.abs(gaps) > epsilon(gaps) ** 2 * values[..., :1, None]
+    return (values, vectors), (diagonal(change), matmul(vectors, safe_divide(change, gaps)))
+
+
+@jax.custom_jvp
 def tail_projector(matrix: Array, values: Array, vectors: Array, tail: Array) -> Array:
     """The projector on the eigenvectors of ``matrix`` that ``tail`` marks.
 

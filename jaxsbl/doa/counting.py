@@ -1,0 +1,76 @@
+"""Choosing the sources: add them one at a time, then drop those that are not needed.
+
+A source is judged against the misfit that remains beside it, and not against the nominal noise. So
+an error in the array's response raises the threshold by itself.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsbl.doa.descent import Fitting, Refined, refine, unrefined
+from jaxsbl.linalg import loop_until_stopped, select
+
+_ADD, _DROP, _POLISH, _DONE = range(4)
+# Of several equal sources, only the last explains much of what remains. So adding goes on past this
+# many that are not significant, and for as long as the model is `Prospect.is_far_off`.
+_PATIENCE = 2
+
+
+class Prospect(NamedTuple):
+    """Whether a model is worth enlarging."""
+
+    has_room: Array
+    may_hide: Array
+    """Whether what it leaves may be more than noise."""
+    is_far_off: Array
+    """Whether that is much of the signal."""
+
+
+class Method(Fitting, Protocol):
+    """A model of the sources, whose ``size`` is the number of its places that are in use."""
+
+    def is_significant(self, smaller: Refined, larger: Refined) -> Array: ...
+    def prospect(self, refined: Refined) -> Prospect: ...
+    def with_another(self, refined: Refined) -> Any: ...
+    def without_weakest(self, refined: Refined) -> Any: ...
+    def settled(self, refined: Refined) -> Refined:
+        """After any choices that a refinement holds fixed have been made anew."""
+
+
+class _Search(NamedTuple):
+    candidate: Any
+    phase: Array
+    """Of the round that refines the candidate."""
+    previous: Refined
+    best: Refined
+
+
+def choose_sources(method: Method, empty: Any) -> Refined:
+    """The largest model whose weakest source is significant."""
+
+    def advance(state: _Search) -> _Search:
+        is_adding, is_last = state.phase == _ADD, state.phase == _POLISH
+        trial = method.settled(refine(method, state.candidate, is_last))
+        pair = select(is_adding, (state.previous, trial), (trial, state.best))
+        is_needed = method.is_significant(*pair)
+        is_better = is_needed & method.is_significant(state.best, trial)
+        is_taken = jnp.where(is_adding, (trial.model.size == 0) | is_better, ~is_needed | is_last)
+        best = select(is_taken, trial, state.best)
+
+        has_room, may_hide, is_far_off = method.prospect(trial)
+        is_patient = is_far_off | (trial.model.size <= best.model.size + _PATIENCE)
+        adds = is_adding & has_room & (is_taken | (may_hide & is_patient))
+        drops = (is_adding | is_taken) & (best.model.size > 0)
+        phase = jnp.select([is_last, adds, drops], [_DONE, _ADD, _DROP], _POLISH)
+        candidate = lax.cond(
+            phase == _ADD,
+            lambda: method.with_another(trial),
+            lambda: select(phase == _DROP, method.without_weakest(best), best.model),
+        )
+        return _Search(candidate, phase.astype(jnp.int32), trial, best)
+
+    nothing = unrefined(method, empty)
+    first, stop = _Search(empty, jnp.int32(_ADD), nothing, nothing), method.scene.problem.stop
+    return loop_until_stopped(stop, lambda state: state.phase != _DONE, advance, first).best

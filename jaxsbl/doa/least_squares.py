@@ -1,0 +1,265 @@
+"""Fitting the columns of a `Signal` by the responses of a few sources, with free amplitudes.
+
+A column whose residual is clearly more than noise is *misfitted*: the array's response is a little
+wrong, or the column is no plane wave. It then has a variance of its own, which lowers its weight
+and raises what a further source must explain of it.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsbl.doa.counting import Prospect
+from jaxsbl.doa.descent import Refined, coordinate_step
+from jaxsbl.doa.significance import price
+from jaxsbl.model.parts import pytree
+import numpy as np
+from jaxsbl.doa.manifold import Scene
+from jaxsbl.doa.subspace import Signal, explained_by, has_few_snapshots, outside
+from jaxsbl.linalg import (
+    abs2,
+    adjoint,
+    cholesky_whitener,
+    column_sums,
+    diagonal,
+    epsilon,
+    follow_whitener,
+    gram,
+    identity_like,
+    inner,
+    matmul,
+    safe_divide,
+    safe_sqrt,
+    times_adjoint,
+)
+from jaxsbl.model.whitening import whiten
+from jaxsbl.solvers.damping import Quadratic, newton_step
+
+SOURCE, EMPTY = -1, -2
+
+# A column is misfitted if the norm of its residual is this many deviations of an entry above what
+# noise gives on average.
+_SPREAD = 1.2
+# A sensor is tried in place of a source if it explains this many times as much.
+_SENSOR_HANDICAP = 2
+# The share of a column that an error in the array's response may leave unexplained.
+_ARRAY_ERROR = 0.05
+# The nats that each source but the last must gain, of several that are accepted together.
+_EACH = 1.5
+
+
+class Model(NamedTuple):
+    """A fixed number of places, each of which may hold a source or set a sensor aside."""
+
+    coordinates: Array
+    holds: Array
+    """SOURCE, EMPTY, or the index of a sensor whose values are fitted freely."""
+    is_misfitted: Array
+    """For each column."""
+
+    @property
+    def size(self) -> Array:
+        return jnp.count_nonzero(self.holds != EMPTY)
+
+    @property
+    def is_source(self) -> Array:
+        return self.holds == SOURCE
+
+
+class Evaluation(NamedTuple):
+    cost: Array
+    """Minus the log-likelihood."""
+    rounding: Array
+    """Of the cost."""
+    gradient: Array
+    information: Array
+    """The Gauss-Newton Hessian in the coordinates, which is their Fisher information."""
+    basis: Array
+    """Orthonormal columns that span the atoms."""
+    to_amplitudes: Array
+    """From coefficients on the basis."""
+    residual: Array
+    energies: Array
+    """Of each column's residual."""
+    variances: Array
+    """Of each column's entries."""
+    noise: Array
+    """The variance of the columns that are not misfitted."""
+    strengths: Array
+    """The rise in cost from emptying each place, with the others held."""
+
+
+class _Pool(NamedTuple):
+    """All that counts as noise."""
+
+    held: Array
+    """The energy outside the signal subspace, which does not depend on the model."""
+    energy: Array
+    """Of the residuals of the columns that are not misfitted."""
+    freedom: Array
+
+
+@pytree
+class LeastSquares:
+    """The `counting.Method` for the columns of a signal."""
+
+    scene: Scene
+    signal: Signal
+    atoms: Array
+    """The grid's, in the units of the signal."""
+
+    def empty(self, places: int) -> Model:
+        coordinates = jnp.zeros((places, self.scene.region.axes), self.signal.noise.dtype)
+        return Model(coordinates, jnp.full(places, EMPTY, jnp.int32), self._is_column & False)
+
+    @property
+    def _is_column(self) -> Array:
+        return jnp.arange(self.signal.columns.shape[1]) < self.signal.count
+
+    def _scaled(self, responses: Array) -> Array:
+        """Responses of shape (sensors, any), in the units of the signal."""
+        return self.signal.scales[:, None] * whiten(self.scene.whitener, responses[None])[0]
+
+    def _freedom(self, model: Model) -> Array:
+        """The complex numbers that are left in each column's residual."""
+        coordinates = model.is_source.sum() * self.scene.region.dimensions
+        sharing = jnp.where(model.is_misfitted.any(), model.is_misfitted.sum(), self.signal.count)
+        spent = model.size + coordinates / 2 / jnp.maximum(sharing, 1)
+        return jnp.maximum(self.signal.sensors - spent.astype(self.signal.noise.dtype), 0.25)
+
+    def _pool(self, model: Model, energies: Array) -> _Pool:
+        signal, is_pooled = self.signal, self._is_column & ~model.is_misfitted
+        freedom = signal.freedom + is_pooled.sum() * self._freedom(model)
+        # Without a floor, a fit of data that has no noise would chase rounding.
+        held = signal.noise * jnp.where(signal.freedom == 0, freedom, signal.freedom)
+        return _Pool(held, jnp.sum(is_pooled * energies), freedom)
+
+    @partial(jax.jit, inline=True)
+    def evaluate(self, model: Model) -> Evaluation:
+        """The best amplitudes and variances at the model's coordinates."""
+        signal, (places, axes) = self.signal, model.coordinates.shape
+        sensors = len(signal.scales)
+        waves = self.scene.manifold.with_slopes(model.coordinates)[0] * model.is_source[:, None]
+        waves = waves.at[..., 0].add(jnp.arange(sensors)[:, None] == model.holds)
+        waves = self._scaled(waves.reshape(sensors, -1)).reshape(waves.shape)
+        atoms, slopes = waves[..., 0], waves[..., 1:].reshape(sensors, -1)
+
+        overlap = gram(adjoint(atoms))
+        norms = diagonal(overlap)
+        overlap += jnp.where(norms > 0, 4 * epsilon(norms) * norms, 1) * identity_like(overlap)
+        to_amplitudes = adjoint(follow_whitener(cholesky_whitener(overlap), overlap).matrix)
+        basis = matmul(atoms, to_amplitudes)
+        amplitudes = matmul(to_amplitudes, matmul(adjoint(basis), signal.columns))
+        # Projecting twice removes what rounding leaves of a strong source.
+        both = outside(basis, outside(basis, jnp.concatenate([signal.columns, slopes], axis=1)))
+        residual, slopes = jnp.split(both, signal.columns.shape[1:], axis=1)
+
+        freedom, energies = self._freedom(model), column_sums(abs2(residual))
+        pool, own = self._pool(model, energies), energies / freedom + signal.noise
+        noise = safe_divide(pool.held + pool.energy, pool.freedom)
+        variances = jnp.where(model.is_misfitted | (noise == 0), own, noise)
+        cost = pool.freedom * jnp.log1p(safe_divide(pool.energy, pool.held))
+        cost += freedom * jnp.sum(model.is_misfitted * jnp.log(own / signal.noise))
+        cancelled = jnp.sum(safe_sqrt(signal.powers * energies) / variances)
+
+        weighted = jnp.repeat(amplitudes * lax.rsqrt(variances), axes, axis=0)
+        pull = matmul(adjoint(slopes), residual * lax.rsqrt(variances))
+        return Evaluation(
+            cost=cost,
+            rounding=8 * epsilon(cost) * (cost + cancelled),
+            gradient=-2 * inner(pull, weighted).sum(axis=1),
+            information=2 * inner(gram(adjoint(slopes)), gram(weighted)),
+            basis=basis,
+            to_amplitudes=to_amplitudes,
+            residual=residual,
+            energies=energies,
+            variances=variances,
+            noise=safe_divide(pool.energy, pool.freedom),
+            strengths=abs2(weighted[::axes]).sum(axis=1) / abs2(to_amplitudes).sum(axis=1),
+        )
+
+    def step(self, model: Model, here: Evaluation, damping: Array) -> tuple[Model, Array]:
+        """Gauss and Newton's."""
+        region, coordinates = self.scene.region, model.coordinates
+        change = coordinate_step(region, coordinates, here.gradient, here.information, damping)
+        moved = model._replace(coordinates=coordinates + change.reshape(coordinates.shape))
+        return moved, -jnp.sum(change * here.gradient)
+
+    def settled(self, refined: Refined) -> Refined:
+        """With those columns misfitted whose residual noise alone would seldom leave."""
+        signal, model, energies = self.signal, refined.model, refined.evaluation.energies
+        freedom = self._freedom(model._replace(is_misfitted=model.is_misfitted & False))
+        # With few snapshots the columns are sorted by size, and so those of noise differ too.
+        sorted_among = jnp.where(has_few_snapshots(self.scene), signal.count, 0)
+        allowed = (1 + (_SPREAD + jnp.sqrt(sorted_among)) / jnp.sqrt(freedom)) ** 2
+        is_smaller = self._is_column & (energies <= energies[:, None])
+        levels = signal.noise * signal.freedom + jnp.sum(is_smaller * energies, axis=1)
+        levels = safe_divide(levels, signal.freedom + freedom * is_smaller.sum(axis=1))
+        is_noise = energies <= allowed * freedom * jnp.maximum(levels, signal.noise)
+        is_misfitted = ~jnp.any(is_smaller & is_noise[:, None], axis=0) & ~is_noise
+        return refined._replace(model=model._replace(is_misfitted=self._is_column & is_misfitted))
+
+    @partial(jax.jit, inline=True)
+    def is_significant(self, smaller: Refined, larger: Refined) -> Array:
+        """An F-test.
+
+        Under noise alone each ratio of residual energies has a beta distribution, and the statistic
+        is nearly a sum of exponential variables, one for each amplitude that was added.
+        """
+        model, added = larger.model, larger.model.size - smaller.model.size
+        after, before = larger.evaluation.energies, smaller.evaluation.energies
+        # A misfit is judged by its own variance even if the larger model removes it, unless it can be
+        # neither the array's error nor a column that so many sources explain by chance.
+        is_clean = ~self.is_unexplained(larger) & (2 * model.size <= self.signal.sensors + 2)
+        is_source = is_clean & (before > _ARRAY_ERROR * self.signal.powers)
+        is_misfitted = model.is_misfitted | (smaller.model.is_misfitted & ~is_source)
+        model = model._replace(is_misfitted=is_misfitted)
+        freedom, pool = self._freedom(model), self._pool(model, after)
+        pooled = added * (self.signal.count - model.is_misfitted.sum())
+        fall = safe_divide(self._pool(model, before).energy - pool.energy, pool.held + pool.energy)
+        statistic = (pool.freedom + jnp.maximum(pooled - 1, 0) / 2) * jnp.log1p(fall)
+        floor = freedom * self.signal.noise
+        own = jnp.log(jnp.maximum(before, floor) / jnp.maximum(after, floor))
+        statistic += (freedom + (added - 1) / 2) * jnp.sum(model.is_misfitted * own)
+
+        terms = jnp.maximum(added * self.signal.count, 1).astype(freedom.dtype)
+        ratio = jnp.maximum(statistic / terms, 1)
+        is_expected = model.is_source.sum() == self.scene.expected
+        needed = price(self.scene.region, ratio, is_expected) + _EACH * (added - 1)
+        return terms * (ratio - 1 - jnp.log(ratio)) > needed
+
+    def is_unexplained(self, refined: Refined) -> Array:
+        """Whether any column is misfitted by more than an error of the array would explain."""
+        is_large = refined.evaluation.energies > _ARRAY_ERROR * self.signal.powers
+        return jnp.any(refined.model.is_misfitted & is_large)
+
+    def prospect(self, refined: Refined) -> Prospect:
+        signal, model, size = self.signal, refined.model, refined.model.size + 1
+        left = signal.count * (signal.sensors - size) - size * self.scene.region.dimensions / 2
+        is_overdetermined = left >= jnp.where(signal.freedom == 0, 1, 0.5)
+        return Prospect(
+            has_room=(size <= len(model.holds)) & is_overdetermined,
+            may_hide=model.is_misfitted.any() | (signal.freedom == 0),
+            is_far_off=jnp.any(refined.evaluation.energies > _ARRAY_ERROR * signal.powers),
+        )
+
+    def with_another(self, refined: Refined) -> Model:
+        """With the source, or the sensor, that explains most of the weighted residual."""
+        (model, here, _), grid = refined, self.scene.region.grid()
+        atoms = jnp.concatenate([self.atoms, self._scaled(self.scene.problem.identity[0])], axis=1)
+        gains = explained_by(atoms, here.basis, here.residual * lax.rsqrt(here.variances))
+        best = (gains / np.where(np.arange(len(gains)) < len(grid), 1, _SENSOR_HANDICAP)).argmax()
+        is_new = jnp.arange(len(model.holds)) == (model.holds == EMPTY).argmax()
+        holds = jnp.where(best < len(grid), SOURCE, best - len(grid)).astype(jnp.int32)
+        return model._replace(
+            coordinates=jnp.where(is_new[:, None], grid[best % len(grid)], model.coordinates),
+            holds=jnp.where(is_new, holds, model.holds),
+        )
+
+    def without_weakest(self, refined: Refined) -> Model:
+        model = refined.model
+        weakest = jnp.where(model.holds == EMPTY, jnp.inf, refined.evaluation.strengths).argmin()
+        return model._replace(holds=model.holds.at[weakest].set(EMPTY))
