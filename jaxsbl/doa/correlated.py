@@ -4,6 +4,7 @@ A pass finds the noise and the signal subspace, and then the sources. If what th
 snapshots has impulses, further passes weight each snapshot down by its residual.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -14,48 +15,43 @@ from jax.flatten_util import ravel_pytree
 
 from jaxsbl.doa import subspace
 from jaxsbl.doa.counting import choose_sources
+from jaxsbl.doa.descent import Refined, solve_where_determined
 from jaxsbl.doa.found import Sources
-from jaxsbl.doa.least_squares import EMPTY, Evaluation, LeastSquares, Model
+from jaxsbl.doa.impulses import Impulses, find_impulses, snapshot_weights, weighted_root
+from jaxsbl.doa.least_squares import LeastSquares, Model
 from jaxsbl.doa.manifold import Scene
-from jaxsbl.doa.subspace import Axes, Signal, Subspace, outside, scales_of
-from jaxsbl.estimation.implicit import solve_free
+from jaxsbl.doa.subspace import Subspace, scales_of
 from jaxsbl.linalg import (
-    abs2,
     adjoint,
-    compress,
     diagonal,
-    follow_root,
     gram,
     loop_until_stopped,
     matmul,
     safe_divide,
-    safe_sqrt,
     sequential_on_cpu,
-    solve_general,
 )
 
 _MOST_PASSES = 4
-# Residual energies are impulsive if their mean square is this many times a Gaussian's, and more
-# than chance would make it.
-_HEAVY = 1.2
-# A column with this share unexplained is not merely a source that the array hears a little wrong.
-_UNEXPLAINED = 0.05
+# An error in an array's response is mostly one of phase, which moves the angles more than noise of
+# the same size would. So a misfit adds this much more to their variance.
 _PHASE_EXCESS = 0.6
-_STRONG = 3
+
+
+class _Choices(NamedTuple):
+    """What a pass has decided, and a derivative holds fixed."""
+
+    rank: Array
+    is_unequal: Array
+    is_faulty: Array
+    subspace: Subspace
+    model: Model
+    impulses: Impulses | None
 
 
 class _Pass(NamedTuple):
-    """What a pass found, with the choices that a derivative holds fixed."""
-
     sources: Sources
-    model: Model
     variances: Array
-    rank: Array
-    subspace: Subspace
-    is_unequal: Array
-    weights: Array | None
-    """Of the snapshots, for the next pass."""
-    is_impulsive: Array
+    choices: _Choices
     number: Array
 
 
@@ -70,17 +66,15 @@ def _search(scene: Scene, places: int) -> _Pass:
     one_pass = jax.jit(_one_pass, static_argnums=1, inline=True)
 
     def advance(last: _Pass) -> _Pass:
-        root = lax.cond(
-            last.is_impulsive,
-            lambda: _weighted_root(scene, last.weights),
-            lambda: scene.problem.data[0],
-        )
-        found = one_pass(scene, places, root)
-        is_impulsive = last.is_impulsive | found.is_impulsive
-        return found._replace(is_impulsive=is_impulsive, number=last.number + 1)
+        found = one_pass(scene, places, weighted_root(scene, last.choices.impulses))
+        impulses = found.choices.impulses
+        impulses = impulses._replace(are_present=impulses.are_present | (last.number > 0))
+        choices = found.choices._replace(impulses=impulses)
+        return found._replace(choices=choices, number=last.number + 1)
 
     def continues(last: _Pass) -> Array:
-        return last.number < jnp.where(last.is_impulsive, _MOST_PASSES, 1)
+        assert last.choices.impulses is not None
+        return last.number < jnp.where(last.choices.impulses.are_present, _MOST_PASSES, 1)
 
     blank = jax.tree.map(jnp.zeros_like, one_pass.eval_shape(scene, places, scene.problem.data[0]))
     return loop_until_stopped(scene.problem.stop, continues, advance, blank)
@@ -89,105 +83,117 @@ def _search(scene: Scene, places: int) -> _Pass:
 def _one_pass(scene: Scene, places: int, root: Array) -> _Pass:
     axes, is_unequal = subspace.find_noise(scene, root)
     is_faulty = is_unequal & subspace.faulty_sensors(root, axes.variances)
-    root, atoms = _whitened(scene, root, axes)
+    root, atoms = _whitened(scene, root, axes.variances)
     span = subspace.with_weak_sources(scene, root, atoms, axes)
-    signal = _without(subspace.signal_of(scene, root, axes.variances, span), is_faulty)
-    method = LeastSquares(scene, signal, atoms * ~is_faulty[:, None])
-    model, here, converged = choose_sources(method, method.empty(places))
-    sources = _sources(scene, root, signal, model, here)._replace(converged=converged)
-    weights, is_impulsive = _snapshot_weights(scene, root, signal, here)
-    choices = axes.variances, axes.rank, span, is_unequal
-    return _Pass(sources, model, *choices, weights, is_impulsive, jnp.int32(0))
+    method = _method(scene, root, atoms, axes.variances, span, is_faulty)
+    refined = choose_sources(method, method.empty(places))
+    impulses = find_impulses(scene, root, method.signal, refined.evaluation.basis)
+    choices = _Choices(axes.rank, is_unequal, is_faulty, span, refined.model, impulses)
+    return _Pass(_sources(method, root, refined), axes.variances, choices, jnp.int32(0))
 
 
-def _whitened(scene: Scene, root: Array, axes: Axes) -> tuple[Array, Array]:
+def _whitened(scene: Scene, root: Array, variances: Array) -> tuple[Array, Array]:
     """The root of S and the grid's atoms, with each sensor divided by its noise's deviation."""
-    scales = scales_of(axes.variances)[:, None]
+    scales = scales_of(variances)[:, None]
     return scales * root, scales * scene.problem.dictionary.columns()[0]
 
 
-def _without(signal: Signal, is_faulty: Array) -> Signal:
-    scales = signal.scales * ~is_faulty
-    return signal._replace(
-        columns=signal.columns * ~is_faulty[:, None],
+def _method(
+    scene: Scene, root: Array, atoms: Array, variances: Array, span: Subspace, is_faulty: Array
+) -> LeastSquares:
+    """On the columns of the signal, without the faulty sensors."""
+    signal, is_sound = subspace.signal_of(scene, root, variances, span), ~is_faulty
+    scales = signal.scales * is_sound
+    signal = signal._replace(
+        columns=signal.columns * is_sound[:, None],
         scales=scales,
         sensors=jnp.sum(scales > 0, dtype=scales.dtype),
     )
+    return LeastSquares(scene, signal, atoms * is_sound[:, None])
 
 
-def _sources(scene: Scene, root: Array, signal: Signal, model: Model, here: Evaluation) -> Sources:
+def _sources(method: LeastSquares, root: Array, refined: Refined) -> Sources:
+    (model, here, converged), scene, signal = refined, method.scene, method.signal
     noise = jnp.where(signal.freedom == 0, here.noise, signal.noise)
     # The noise passes into least-squares amplitudes, and is taken out of their covariance again.
     amplitudes = gram(matmul(here.to_amplitudes, matmul(adjoint(here.basis), root)))
     passed = noise * gram(here.to_amplitudes) * model.is_source * model.is_source[:, None]
-    is_clear = jnp.all(diagonal(amplitudes) >= 1.1 * diagonal(passed))
+    leaves_power = jnp.all(diagonal(amplitudes) >= 1.1 * diagonal(passed))
+
     is_listed = jnp.any(jnp.arange(len(root))[:, None] == model.holds, axis=1)
     is_used = (signal.scales > 0) & ~is_listed
     variance = safe_divide(jnp.sum(is_used * safe_divide(noise, signal.scales**2)), is_used.sum())
-    powers = signal.powers
-    # An error in the response is mostly one of phase, which moves angles more than noise does.
-    inflated = here.variances + _PHASE_EXCESS * model.is_misfitted * (here.variances - signal.noise)
-    trust = safe_divide(jnp.sum(powers / inflated), jnp.sum(powers / here.variances))
-    is_unexplained = jnp.any(model.is_misfitted & (here.energies > _UNEXPLAINED * powers))
-    is_crowded = (is_unexplained & (signal.count > 1)) | (signal.count >= signal.sensors - 1)
-    # A sensor is silent only beside others that are not. A given covariance mixes their rows.
+    # A sensor is silent only beside others that are not.
     is_silent = scene.problem.measured[0] & (signal.scales == 0) & (signal.sensors > 0)
+
+    inflated = here.variances + _PHASE_EXCESS * model.is_misfitted * (here.variances - signal.noise)
+    trust = safe_divide(jnp.sum(signal.powers / inflated), jnp.sum(signal.powers / here.variances))
+    is_crowded = method.is_unexplained(refined) & (signal.count > 1)
+    is_crowded |= (signal.count >= signal.sensors - 1) & (model.size != signal.count)
     return Sources(
         coordinates=model.coordinates,
         present=model.is_source,
-        covariance=amplitudes - is_clear * passed,
+        covariance=amplitudes - leaves_power * passed,
         information=here.information * trust,
-        noise=jnp.maximum(variance, scene.least_noise) if scene.learns_noise else scene.least_noise,
+        noise=jnp.maximum(variance * scene.learns_noise, scene.least_noise),
         set_aside=is_listed | is_silent,
-        converged=jnp.array(True),
+        converged=converged,
         is_crowded=is_crowded & ~subspace.has_few_snapshots(scene),
     )
 
 
-def _snapshot_weights(
-    scene: Scene, root: Array, signal: Signal, here: Evaluation
-) -> tuple[Array | None, Array]:
-    """Those of Student's t, from each snapshot's residual, and whether the residuals need them.
-
-    Weighting by the residual, and not by the whole snapshot, spares a source that comes in bursts.
-    """
-    if scene.samples is None:
-        return None, jnp.array(False)
-    # Many sources can together explain the impulses, so only those that were found first count.
-    # A direction that is left out has its noise weighted down less, which would pass for a weak
-    # source there. So those stay in.
-    is_present = abs2(matmul(adjoint(here.basis), root)).sum(axis=1) > _STRONG * signal.noise
-    is_removed = is_present & (2 * jnp.cumsum(is_present) <= signal.sensors)
-    residuals = outside(here.basis * is_removed, signal.scales[:, None] * scene.samples)
-    energies, freedom = abs2(residuals).sum(axis=0), signal.sensors - is_removed.sum()
-    is_measured = energies > 0
-    count = jnp.maximum(is_measured.sum(dtype=freedom.dtype), 1)
-    # A geometric mean is hardly moved by impulses.
-    energies /= jnp.exp(jnp.log(jnp.where(is_measured, energies, 1)).sum() / count)
-    weights = is_measured / (1 + freedom * energies)
-    peakedness = count * abs2(safe_divide(energies, energies.sum())).sum()
-    # A source that is left in the residuals may fill only one of their dimensions.
-    filled = jnp.where(jnp.any(is_present & ~is_removed), 1, freedom)
-    chance = (1 + 1 / filled) * (_HEAVY + 4 / jnp.sqrt(count * filled))
-    return safe_divide(weights, weights.sum()), (peakedness > chance) & (freedom > 1)
-
-
-def _weighted_root(scene: Scene, weights: Array | None) -> Array:
-    """A root of the weighted mean of the snapshots' outer products."""
-    assert scene.samples is not None
-    assert weights is not None
-    samples = scene.samples * safe_sqrt(weights)
-    is_wide = samples.shape[1] > len(samples)
-    return follow_root(compress(samples), gram(samples)) if is_wide else samples
-
-
 @jax.custom_jvp
 def _follow(scene: Scene, found: _Pass) -> Sources:
-    """The sources, with the derivative of the equations that they solve."""
+    """The sources, with the derivative of the equations that they and the noise solve."""
     return found.sources
 
 
 @_follow.defjvp
 def _follow_jvp(primals: tuple, tangents: tuple) -> tuple[Sources, Sources]:
-    scene, found = primals
-    raise NotImplementedError
+    found = primals[1]
+    start, unravel = ravel_pytree((found.choices.model.coordinates, found.variances))
+
+    def tangent_solve(linear: Callable, right: Array) -> Array:
+        matrix = lax.stop_gradient(jax.jacfwd(linear)(jnp.zeros_like(start)))
+        return lax.custom_linear_solve(
+            linear,
+            right,
+            lambda _, vector: solve_where_determined(matrix, vector),
+            lambda _, vector: solve_where_determined(matrix.T, vector),
+        )
+
+    def sources_of(scene: Scene) -> Sources:
+        def equations(unknowns: Array) -> Array:
+            return _repeat_pass(scene, found, *unravel(unknowns))[0]
+
+        solution = lax.custom_root(equations, start, lambda _, first: first, tangent_solve)
+        return _repeat_pass(scene, found, *unravel(solution))[1]
+
+    return jax.jvp(sources_of, primals[:1], tangents[:1])
+
+
+@jax.jit
+def _repeat_pass(
+    scene: Scene, found: _Pass, coordinates: Array, variances: Array
+) -> tuple[Array, Sources]:
+    """With the same choices, at the given unknowns: what is 0 at their solution, and the sources."""
+    choices = found.choices
+    model = choices.model._replace(coordinates=coordinates)
+    variances = jnp.where(choices.is_unequal & (found.variances > 0), variances, found.variances)
+    impulses = choices.impulses
+    if impulses is not None:
+        root, atoms = _whitened(scene, scene.problem.data[0], variances)
+        rough = _method(scene, root, atoms, variances, choices.subspace, choices.is_faulty)
+        basis = rough.evaluate(model).basis * impulses.is_removed
+        impulses = impulses._replace(weights=snapshot_weights(scene, rough.signal, basis)[0])
+
+    root = weighted_root(scene, impulses)
+    axes = subspace.axes_of(root, variances, choices.rank)
+    white = subspace.axes_of(root, (found.variances > 0).astype(variances.dtype), choices.rank)
+    stepped = subspace.step_variances(root, axes, subspace.unpredicted_variances(scene, white))
+    root, atoms = _whitened(scene, root, variances)
+    span = subspace.rebuilt(scene, atoms, axes, choices.subspace)
+    method = _method(scene, root, atoms, variances, span, choices.is_faulty)
+    here = method.evaluate(model)
+    zeros = jnp.append(here.gradient, choices.is_unequal * (stepped - variances))
+    return zeros, _sources(method, root, Refined(model, here, found.sources.converged))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxsbl.doa.descent import Fitting, Refined, refine, unrefined
 from jaxsbl.linalg import loop_until_stopped, select
@@ -35,6 +36,9 @@ class Method(Fitting, Protocol):
     def prospect(self, refined: Refined) -> Prospect: ...
     def with_another(self, refined: Refined) -> Any: ...
     def without_weakest(self, refined: Refined) -> Any: ...
+    def to_polish(self, refined: Refined) -> Any:
+        """The start of the last refinement."""
+
     def settled(self, refined: Refined) -> Refined:
         """After any choices that a refinement holds fixed have been made anew."""
 
@@ -47,8 +51,8 @@ class _Search(NamedTuple):
     best: Refined
 
 
-def choose_sources(method: Method, empty: Any) -> Refined:
-    """The largest model whose weakest source is significant."""
+def choose_sources(method: Method, empty: Any, is_wanted: ArrayLike = True) -> Refined:
+    """The largest model whose weakest source is significant, or at once the empty one."""
 
     def advance(state: _Search) -> _Search:
         is_adding, is_last = state.phase == _ADD, state.phase == _POLISH
@@ -67,10 +71,11 @@ def choose_sources(method: Method, empty: Any) -> Refined:
         candidate = lax.cond(
             phase == _ADD,
             lambda: method.with_another(trial),
-            lambda: select(phase == _DROP, method.without_weakest(best), best.model),
+            lambda: select(phase == _DROP, method.without_weakest(best), method.to_polish(best)),
         )
         return _Search(candidate, phase.astype(jnp.int32), trial, best)
 
     nothing = unrefined(method, empty)
-    first, stop = _Search(empty, jnp.int32(_ADD), nothing, nothing), method.scene.problem.stop
+    phase = jnp.where(is_wanted, _ADD, _DONE).astype(jnp.int32)
+    first, stop = _Search(empty, phase, nothing, nothing), method.scene.problem.stop
     return loop_until_stopped(stop, lambda state: state.phase != _DONE, advance, first).best

@@ -140,11 +140,15 @@ def report(
 ) -> Found:
     """The ``length`` strongest sources. ``earlier`` has the azimuths and elevations to follow."""
     place, errors = region.report(sources.coordinates), _standard_errors(sources, region)
-    order = jnp.argsort(-jnp.where(sources.present, sources.power, -1))[:length]
+    places = len(sources.present)
+    order = jnp.argsort(jnp.where(sources.present, -sources.power, 1))[:length]
+    # A result that is longer than the search's places ends in one that is past them, and empty.
+    order = jnp.pad(order, (0, length - len(order)), constant_values=places)
+    present = jnp.append(sources.present, False)
     if earlier is not None:
         directions = unit_vectors(place[0][order], place[1][order])
-        order = order[_follow(directions, sources.present[order], earlier, region)]
-    present = sources.present[order] & ~is_invalid(status)
+        order = order[_follow(directions, present[order], earlier, region)]
+    present = present[order] & ~is_invalid(status)
     rows = jnp.stack([*place, *errors, sources.power])[:, order]
     covariance = sources.covariance[order][:, order]
     rows, parts, noise = trusted_if(
@@ -174,7 +178,9 @@ def _standard_errors(sources: Sources, region: Region) -> Array:
     scale = safe_divide(1, safe_sqrt(diagonal(sources.information)))
     ridge = jnp.where(scale > 0, 32 * epsilon(scale), 1) * identity_like(sources.information)
     inverse = invert_positive(sources.information * scale * scale[:, None] + ridge)
-    own = jnp.diagonal((inverse * scale * scale[:, None]).reshape(places, axes, places, axes), 0, 0, 2)
+    own = jnp.diagonal(
+        (inverse * scale * scale[:, None]).reshape(places, axes, places, axes), 0, 0, 2
+    )
     slopes = jax.vmap(jax.jacfwd(lambda x: jnp.stack(region.report(x))), out_axes=-1)
     jacobian = slopes(sources.coordinates)
     return safe_sqrt(jnp.sum(jacobian[:, :, None] * own * jacobian[:, None], axis=(1, 2)))

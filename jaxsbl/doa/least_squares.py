@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsbl.doa.counting import Prospect
 from jaxsbl.doa.descent import Refined, coordinate_step
-from jaxsbl.doa.significance import price
-from jaxsbl.model.parts import pytree
-import numpy as np
 from jaxsbl.doa.manifold import Scene
+from jaxsbl.doa.significance import price
 from jaxsbl.doa.subspace import Signal, explained_by, has_few_snapshots, outside
 from jaxsbl.linalg import (
     abs2,
@@ -35,8 +34,8 @@ from jaxsbl.linalg import (
     safe_sqrt,
     times_adjoint,
 )
+from jaxsbl.model.parts import pytree
 from jaxsbl.model.whitening import whiten
-from jaxsbl.solvers.damping import Quadratic, newton_step
 
 SOURCE, EMPTY = -1, -2
 
@@ -49,6 +48,8 @@ _SENSOR_HANDICAP = 2
 _ARRAY_ERROR = 0.05
 # The nats that each source but the last must gain, of several that are accepted together.
 _EACH = 1.5
+# The most correlation between the misfits of two columns, which keeps their covariance definite.
+_CORRELATION = 0.999
 
 
 class Model(NamedTuple):
@@ -59,6 +60,8 @@ class Model(NamedTuple):
     """SOURCE, EMPTY, or the index of a sensor whose values are fitted freely."""
     is_misfitted: Array
     """For each column."""
+    is_partial: Array
+    """Whether sources seem to be missing, which makes the columns' misfits correlated."""
 
     @property
     def size(self) -> Array:
@@ -82,6 +85,7 @@ class Evaluation(NamedTuple):
     to_amplitudes: Array
     """From coefficients on the basis."""
     residual: Array
+    """Whitened along its rows."""
     energies: Array
     """Of each column's residual."""
     variances: Array
@@ -113,7 +117,8 @@ class LeastSquares:
 
     def empty(self, places: int) -> Model:
         coordinates = jnp.zeros((places, self.scene.region.axes), self.signal.noise.dtype)
-        return Model(coordinates, jnp.full(places, EMPTY, jnp.int32), self._is_column & False)
+        holds = jnp.full(places, EMPTY, jnp.int32)
+        return Model(coordinates, holds, self._is_column & False, jnp.array(False))
 
     @property
     def _is_column(self) -> Array:
@@ -140,7 +145,7 @@ class LeastSquares:
     @partial(jax.jit, inline=True)
     def evaluate(self, model: Model) -> Evaluation:
         """The best amplitudes and variances at the model's coordinates."""
-        signal, (places, axes) = self.signal, model.coordinates.shape
+        signal, axes = self.signal, model.coordinates.shape[1]
         sensors = len(signal.scales)
         waves = self.scene.manifold.with_slopes(model.coordinates)[0] * model.is_source[:, None]
         waves = waves.at[..., 0].add(jnp.arange(sensors)[:, None] == model.holds)
@@ -162,11 +167,20 @@ class LeastSquares:
         noise = safe_divide(pool.held + pool.energy, pool.freedom)
         variances = jnp.where(model.is_misfitted | (noise == 0), own, noise)
         cost = pool.freedom * jnp.log1p(safe_divide(pool.energy, pool.held))
-        cost += freedom * jnp.sum(model.is_misfitted * jnp.log(own / signal.noise))
+        # With the full covariance of the misfit, each source of a partial model settles on a true one.
+        # With its diagonal, they would settle on compromises between several.
+        is_shared = model.is_partial & model.is_misfitted & model.is_misfitted[:, None]
+        shared = _CORRELATION * is_shared * gram(adjoint(residual)) / freedom
+        covariance = jnp.where(np.eye(len(own), dtype=bool), variances, shared)
+        covariance /= signal.noise
+        weights, log_det = follow_whitener(cholesky_whitener(covariance), covariance)
+        pooled = jnp.sum(~model.is_misfitted * jnp.log(variances / signal.noise))
+        cost += freedom * (log_det - pooled)
         cancelled = jnp.sum(safe_sqrt(signal.powers * energies) / variances)
 
-        weighted = jnp.repeat(amplitudes * lax.rsqrt(variances), axes, axis=0)
-        pull = matmul(adjoint(slopes), residual * lax.rsqrt(variances))
+        both = times_adjoint(jnp.concatenate([residual, amplitudes]), weights)
+        whitened, weighted = jnp.split(both * lax.rsqrt(signal.noise), [sensors])
+        weighted, pull = jnp.repeat(weighted, axes, axis=0), matmul(adjoint(slopes), whitened)
         return Evaluation(
             cost=cost,
             rounding=8 * epsilon(cost) * (cost + cancelled),
@@ -174,7 +188,7 @@ class LeastSquares:
             information=2 * inner(gram(adjoint(slopes)), gram(weighted)),
             basis=basis,
             to_amplitudes=to_amplitudes,
-            residual=residual,
+            residual=whitened,
             energies=energies,
             variances=variances,
             noise=safe_divide(pool.energy, pool.freedom),
@@ -200,14 +214,17 @@ class LeastSquares:
         levels = safe_divide(levels, signal.freedom + freedom * is_smaller.sum(axis=1))
         is_noise = energies <= allowed * freedom * jnp.maximum(levels, signal.noise)
         is_misfitted = ~jnp.any(is_smaller & is_noise[:, None], axis=0) & ~is_noise
-        return refined._replace(model=model._replace(is_misfitted=self._is_column & is_misfitted))
+        model = model._replace(
+            is_misfitted=self._is_column & is_misfitted, is_partial=jnp.array(False)
+        )
+        return refined._replace(model=model)
 
     @partial(jax.jit, inline=True)
     def is_significant(self, smaller: Refined, larger: Refined) -> Array:
         """An F-test.
 
-        Under noise alone each ratio of residual energies has a beta distribution, and the statistic
-        is nearly a sum of exponential variables, one for each amplitude that was added.
+        Under noise alone each ratio of residual energies has a beta distribution. Weighted by their
+        means over their variances, the logarithms add up to nearly a gamma variable.
         """
         model, added = larger.model, larger.model.size - smaller.model.size
         after, before = larger.evaluation.energies, smaller.evaluation.energies
@@ -218,14 +235,18 @@ class LeastSquares:
         is_misfitted = model.is_misfitted | (smaller.model.is_misfitted & ~is_source)
         model = model._replace(is_misfitted=is_misfitted)
         freedom, pool = self._freedom(model), self._pool(model, after)
-        pooled = added * (self.signal.count - model.is_misfitted.sum())
-        fall = safe_divide(self._pool(model, before).energy - pool.energy, pool.held + pool.energy)
-        statistic = (pool.freedom + jnp.maximum(pooled - 1, 0) / 2) * jnp.log1p(fall)
         floor = freedom * self.signal.noise
         own = jnp.log(jnp.maximum(before, floor) / jnp.maximum(after, floor))
-        statistic += (freedom + (added - 1) / 2) * jnp.sum(model.is_misfitted * own)
-
-        terms = jnp.maximum(added * self.signal.count, 1).astype(freedom.dtype)
+        fall = safe_divide(self._pool(model, before).energy - pool.energy, pool.held + pool.energy)
+        # There is a ratio for each misfitted column, and last one for the pool.
+        logs = jnp.append(own, jnp.log1p(fall))
+        left = jnp.append(jnp.full_like(own, freedom), pool.freedom)
+        pooled = self.signal.count - is_misfitted.sum()
+        removed = added * jnp.append(is_misfitted, pooled).astype(own.dtype)
+        left = jnp.maximum(left - 0.5, left / 2)
+        means, variances = jnp.log1p(removed / left), removed / left / (left + removed)
+        weights = safe_divide(means, variances)
+        statistic, terms = jnp.sum(weights * logs), jnp.maximum(jnp.sum(weights * means), 0.5)
         ratio = jnp.maximum(statistic / terms, 1)
         is_expected = model.is_source.sum() == self.scene.expected
         needed = price(self.scene.region, ratio, is_expected) + _EACH * (added - 1)
@@ -250,14 +271,18 @@ class LeastSquares:
         """With the source, or the sensor, that explains most of the weighted residual."""
         (model, here, _), grid = refined, self.scene.region.grid()
         atoms = jnp.concatenate([self.atoms, self._scaled(self.scene.problem.identity[0])], axis=1)
-        gains = explained_by(atoms, here.basis, here.residual * lax.rsqrt(here.variances))
+        gains = explained_by(atoms, here.basis, here.residual)
         best = (gains / np.where(np.arange(len(gains)) < len(grid), 1, _SENSOR_HANDICAP)).argmax()
         is_new = jnp.arange(len(model.holds)) == (model.holds == EMPTY).argmax()
         holds = jnp.where(best < len(grid), SOURCE, best - len(grid)).astype(jnp.int32)
         return model._replace(
             coordinates=jnp.where(is_new[:, None], grid[best % len(grid)], model.coordinates),
             holds=jnp.where(is_new, holds, model.holds),
+            is_partial=self.is_unexplained(refined) & (model.size + 1 < self.signal.count),
         )
+
+    def to_polish(self, refined: Refined) -> Model:
+        return refined.model
 
     def without_weakest(self, refined: Refined) -> Model:
         model = refined.model

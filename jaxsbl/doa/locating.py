@@ -73,7 +73,9 @@ def locate(
     >>> [round(float(angle), 1) for angle in found.azimuth[: found.count]]
     [-20.3, 41.7]
     """
-    positions, wavelength = check_geometry(positions, "wavelength", wavelength, distance is not None)
+    positions, wavelength = check_geometry(
+        positions, "wavelength", wavelength, distance is not None
+    )
     inputs = check_data(data, noise, positions, wavelength)
     measured = keep(positions, inputs.measured, 0)
     check_spread(measured)

@@ -72,7 +72,9 @@ class Region:
 
         At an edge of the box it is all the curvature that there is.
         """
-        is_bounded = jnp.append(self.reach[np.array(self.free)] < 180, np.ones(int(self.has_range), bool))
+        is_bounded = jnp.append(
+            self.reach[np.array(self.free)] < 180, np.ones(int(self.has_range), bool)
+        )
         return 2 * jnp.abs(gradient * (is_bounded * jnp.tan(coordinates)).ravel())
 
     def directions(self, coordinates: Array) -> Array:

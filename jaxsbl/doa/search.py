@@ -1,8 +1,7 @@
 """From checked inputs to a `Found`: the part that `locate` and `locate_wideband` share."""
 
 import math
-from dataclasses import field, replace
-from enum import Enum, auto
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -10,16 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsbl.doa.correlated import correlated_sources
-from jaxsbl.doa.found import Found, Sources, report
+from jaxsbl.doa.found import Found, report
 from jaxsbl.doa.manifold import Manifold, Scene
 from jaxsbl.doa.region import warn_if_ambiguous
 from jaxsbl.doa.uncorrelated import uncorrelated_sources
 from jaxsbl.doa.waves import check_positions
 from jaxsbl.linalg import (
+    abs2,
     correlation_spectrum,
     entry_point,
     follow_root,
@@ -28,7 +28,6 @@ from jaxsbl.linalg import (
     safe_divide,
     safe_sqrt,
     select,
-    abs2,
     stop_flag,
 )
 from jaxsbl.model.arrays import as_given, as_real
@@ -37,27 +36,13 @@ from jaxsbl.model.masks import keep
 from jaxsbl.model.noises import Noise
 from jaxsbl.model.padding import with_padded_snapshots
 from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
-from jaxsbl.model.status import Status, first_fault, report_if_direct
+from jaxsbl.model.status import Status, first_fault
 from jaxsbl.model.whitening import whiten
 
 # Places beyond the most sources that may be reported, for the search to move through.
 _SPARE = 2
 # Impulses are looked for among at least this many snapshots.
 _ENOUGH_SNAPSHOTS = 8
-_CROWDED = -1
-"""The status of a search by `_Model.CORRELATED` that found signs of more sources than it holds."""
-
-
-class _Model(Enum):
-    CORRELATED = auto()
-    """In one bin, of which the result may be `_CROWDED`."""
-    FEW = auto()
-    """The same, on an array that can tell no more sources apart than it has sensors."""
-    EITHER = auto()
-    """That, and if it is crowded the uncorrelated model too."""
-    UNCORRELATED = auto()
-    REVERBERANT = auto()
-    """Uncorrelated sources in white noise and a diffuse field."""
 
 
 def check_geometry(
@@ -116,21 +101,22 @@ def search(
     if manifold.function is None:
         warn_if_ambiguous(manifold.region, positions, manifold.wavelengths)
 
-    if len(manifold.wavelengths) > 1 or blur is not None:
-        models = [_Model.UNCORRELATED if blur is None else _Model.REVERBERANT]
-    elif manifold.function is None and _lags(positions) < sensors:
-        models = [_Model.FEW]
-    else:
-        # A direct call compiles the second model only if the data turns out to need it.
-        models = [_Model.CORRELATED, _Model.EITHER] if is_direct() else [_Model.EITHER]
     arrays = with_padded_snapshots(inputs), manifold, earlier, blur, np.int32(sources or 0)
-    places = max(length, usual if len(manifold.wavelengths) == 1 else 0) + _SPARE
+    is_one_bin = len(manifold.wavelengths) == 1 and blur is None
+    places = max(length, usual if is_one_bin else 0) + _SPARE
     with stop_flag() as stop:
-        for model in models:
-            found = _search(*arrays, stop, model, length, places)
-            if model is not _Model.CORRELATED or np.asarray(found.status) != _CROWDED:
-                break
-    return found
+        run = partial(_search, *arrays, stop, length=length, places=places)
+        few, _, is_crowded = run(np.True_, may_correlate=is_one_bin)
+        is_resolved = manifold.function is not None or _lags(positions) >= sensors
+        if not (is_one_bin and is_resolved and (sources or sensors) >= sensors - 1):
+            return few
+        # A direct call compiles the second model only if the data turns out to need it.
+        if is_direct() and not is_crowded:
+            return few
+        many, count, _ = run(is_crowded, may_correlate=False)
+    if is_direct():
+        return many if int(count) >= sensors - 1 else few
+    return select(count >= sensors - 1, many, few)
 
 
 def _lags(positions: Any) -> int:
@@ -156,7 +142,7 @@ def _check_init(init: Found, length: int) -> Any:
     return [as_real("init", angles) for angles in (init.azimuth, init.elevation)]
 
 
-@partial(entry_point, static=("model", "length", "places"))
+@partial(entry_point, static=("may_correlate", "length", "places"))
 def _search(
     inputs: Inputs,
     manifold: Manifold,
@@ -164,10 +150,12 @@ def _search(
     blur: Array | None,
     expected: Array,
     stop: Array | None,
-    model: _Model,
+    is_wanted: Array,
+    may_correlate: bool,
     length: int,
     places: int,
-) -> Found:
+) -> tuple[Found, Array, Array]:
+    """The result, the count before it is cut to ``length``, and `Sources.is_crowded`."""
     geometry = replace(manifold, function=None)
     geometry = jax.tree.map(lambda x: x.astype(inputs.real_dtype), geometry)
     manifold, region = replace(geometry, function=manifold.function), geometry.region
@@ -179,17 +167,17 @@ def _search(
     floor = jnp.where(floor > 0, floor, 1)
     scene = Scene(replace(problem, stop=stop), manifold, floor, expected, not inputs.is_noise_given)
 
-    if model is _Model.REVERBERANT:
+    if blur is not None:
         scene = replace(scene, diffuse=_diffuse_root(manifold), blur=blur)
-    if model in (_Model.UNCORRELATED, _Model.REVERBERANT):
-        sources = uncorrelated_sources(scene, places)
+    if not may_correlate:
+        sources = uncorrelated_sources(scene, places, is_wanted)
     else:
         if not inputs.is_covariance and inputs.width >= _ENOUGH_SNAPSHOTS:
             samples = inputs.data.reshape(1, problem.sensors, -1) / units.data
             samples = jnp.where(fault == 0, samples, 0)
             whitener = scene.whitener * units.data / units.source
             scene = replace(scene, samples=whiten(whitener, samples)[0])
-        sources = _in_one_bin(scene, places, model)
+        sources = correlated_sources(scene, min(places, problem.sensors - 1))
 
     # A learned noise cannot fall below its floor, and near it may hide weaker sources.
     at_floor = inputs.is_coarse & jnp.any(sources.noise < 1.1 * ZERO_NOISE * least)
@@ -197,11 +185,13 @@ def _search(
     variances = sources.noise[:, None]
     expressed = units.can_express(sources.power, safe_divide(1, sources.power), variances)
     status = first_fault(
-        (~(jnp.isfinite(dictionary.sum()) & jnp.all(manifold.wavelengths > 0)), Status.BAD_GEOMETRY),
+        (
+            ~(jnp.isfinite(dictionary.sum()) & jnp.all(manifold.wavelengths > 0)),
+            Status.BAD_GEOMETRY,
+        ),
         (fault != 0, fault),
         (region.step > region.beam / 1.5, Status.COARSE_GRID),
         (unresolved, Status.NEEDS_64_BITS),
-        (model is _Model.CORRELATED and sources.is_crowded, _CROWDED),
         ((sources.present.sum() > length) & (expected == 0), Status.TOO_MANY_SOURCES),
         (~sources.converged, Status.STALLED),
         (~expressed, Status.OUT_OF_RANGE),
@@ -209,29 +199,8 @@ def _search(
     sources = sources._replace(
         covariance=units.user_gamma(sources.covariance), noise=user_noise(inputs, units, variances)
     )
-    return report(sources, region, length, None if earlier is None else jnp.stack(earlier), status)
-
-
-def _in_one_bin(scene: Scene, places: int, model: _Model) -> Sources:
-    few = _with_places(correlated_sources(scene, min(places, scene.problem.sensors - 1)), places)
-    if model is not _Model.EITHER:
-        return few
-
-    def reconsidered() -> Sources:
-        many = uncorrelated_sources(scene, places)
-        return select(many.present.sum() >= scene.problem.rank[0] - 1, many, few)
-
-    return lax.cond(few.is_crowded, reconsidered, lambda: few)
-
-
-def _with_places(sources: Sources, places: int) -> Sources:
-    extra, axes = places - len(sources.present), sources.coordinates.shape[1]
-    return sources._replace(
-        coordinates=jnp.pad(sources.coordinates, ((0, extra), (0, 0))),
-        present=jnp.pad(sources.present, (0, extra)),
-        covariance=jnp.pad(sources.covariance, (0, extra)),
-        information=jnp.pad(sources.information, (0, extra * axes)),
-    )
+    found = report(sources, region, length, None if earlier is None else jnp.stack(earlier), status)
+    return found, sources.present.sum(), sources.is_crowded
 
 
 def _diffuse_root(manifold: Manifold) -> Array:

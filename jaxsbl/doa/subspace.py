@@ -243,6 +243,16 @@ def with_weak_sources(scene: Scene, root: Array, atoms: Array, axes: Axes) -> Su
     return lax.while_loop(lambda state: state[1], advance, first)[0]
 
 
+def rebuilt(scene: Scene, atoms: Array, axes: Axes, found: Subspace) -> Subspace:
+    """A subspace with the same grid points, as a function that can be differentiated."""
+
+    def extend(place: Array, subspace: Subspace) -> Subspace:
+        is_next = (place == subspace.count) & (place < found.count)
+        return select(is_next, subspace.extended(atoms, found.points[place]), subspace)
+
+    return lax.fori_loop(0, len(found.points), extend, eigenvectors(scene, axes))
+
+
 def signal_of(scene: Scene, root: Array, variances: Array, subspace: Subspace) -> Signal:
     """The columns of weighted subspace fitting (Viberg and Ottersten, 1991), from a whitened root.
 

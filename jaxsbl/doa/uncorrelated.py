@@ -4,16 +4,18 @@ This model joins bins that are each too weak to show a source, and it can place 
 there are sensors. Its noise is white, plus a diffuse field if the scene allows for one.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsbl.doa.counting import Prospect, choose_sources
-from jaxsbl.doa.descent import Refined, coordinate_step
+from jaxsbl.doa.descent import Refined, coordinate_step, solve_where_determined
 from jaxsbl.doa.found import Sources
 from jaxsbl.doa.manifold import Scene
 from jaxsbl.doa.significance import price
@@ -26,11 +28,13 @@ from jaxsbl.linalg import (
     gram,
     identity_like,
     inner,
+    invert_positive,
     matmul,
     matvec,
     safe_divide,
     safe_sqrt,
     sequential_on_cpu,
+    solve_general,
     solve_positive,
 )
 from jaxsbl.model.evidence import cost_of
@@ -40,7 +44,16 @@ from jaxsbl.model.problem import Parameters
 
 # No power falls below the first share of itself in one step, or below the second of the noise.
 _LEAST_FACTOR, _LEAST_POWER = 0.05, 1e-6
-_SHARE = 0.1
+# An error in the model gives a false source up to this share of the misfit that is beyond chance.
+_SHARE_OF_MISFIT = 0.13
+# A scene is a room if its dispersion is above the first number, and a diffuse field has the second
+# share of its power.
+_ROOM = 2, 0.1
+# In a room, a source with less than this share of the power of the noise is taken for an echo.
+_ECHO = 0.15
+# In a room, the weak eigenvalues of S hold more of the echoes and of the array's errors than of the
+# sources' directions. So the last refinement adds this share of white noise to the data.
+_LOADING = 0.15
 
 
 class Model(NamedTuple):
@@ -52,6 +65,8 @@ class Model(NamedTuple):
     present: Array
     near: Array
     """The whitener of a nearby model, which saves work in factoring Σ."""
+    loading: Array
+    """The white noise that is added to the data, as a share of its power."""
 
     @property
     def size(self) -> Array:
@@ -68,12 +83,33 @@ class Evaluation(NamedTuple):
     """Of shape (bins, unknowns)."""
     information: Array
     """Fisher's, of shape (bins, unknowns, unknowns)."""
-    whitener: Array
-    """Of Σ."""
     misfit: Array
     """About the log-likelihood that a model which equalled S would gain."""
     strengths: Array
-    """About the rise in cost from emptying each place."""
+    """About the rise in cost from emptying each place, for one snapshot."""
+    whitener: Array
+    """Of Σ."""
+
+
+def _derivatives(sources: Array, slopes: Array, terms: list, error: Array) -> tuple[Array, Array]:
+    """The gradient tr(D E) and the information tr(D D') of one snapshot, in each bin.
+
+    All is whitened by Σ, and E = I − S. The change D of Σ is one of the ``terms`` for a power of the
+    noise. For an unknown of a source it is u vᴴ + v uᴴ, where v is that source's atom.
+    """
+    places = sources.shape[-1]
+    u = jnp.concatenate([sources / 2, slopes], axis=-1)
+    v = jnp.concatenate([sources, jnp.repeat(sources, slopes.shape[-1] // places, -1)], axis=-1)
+    products = gram(adjoint(jnp.concatenate([u, v], axis=-1)))
+    (uu, uv), (vu, vv) = (jnp.split(half, 2, axis=-1) for half in jnp.split(products, 2, axis=1))
+    pairs = 2 * (inner(uu, vv) + inner(uv, vu))
+
+    matrices = jnp.stack([*terms, error], axis=1)
+    with_sources = 2 * inner(matmul(matrices, v[:, None]), u[:, None]).sum(axis=2)
+    with_terms = inner(matrices[:, :, None], matrices[:, None, :-1]).sum(axis=(3, 4))
+    traces = jnp.block([[pairs, with_sources[:, :-1].mT], [with_sources, with_terms]])
+    order = np.r_[:places, u.shape[-1] : traces.shape[-1], places : u.shape[-1]]
+    return traces[:, -1, order], traces[:, order][:, :, order]
 
 
 class _Reduced(NamedTuple):
@@ -88,20 +124,27 @@ class _Reduced(NamedTuple):
         return matvec(self.following, jnp.append(change, 1))
 
 
-def _reduced(gradient: Array, hessian: Array, diagonal_term: Array) -> _Reduced:
+def _reduced(
+    gradient: Array, hessian: Array, diagonal_term: Array, solve: Callable = solve_positive
+) -> _Reduced:
     """Eliminate each bin's powers, after adding a term to their diagonal."""
     count = diagonal_term.shape[1]
     local = hessian[:, :count, :count] + diagonal_term[..., None] * jnp.eye(count, dtype=bool)
-    scale = safe_divide(1, safe_sqrt(diagonal(local)))[..., None]
+    scale = safe_divide(1, safe_sqrt(jnp.abs(diagonal(local))))[..., None]
     ridge = jnp.where(scale > 0, 32 * epsilon(scale), 1) * identity_like(local)
     right = jnp.concatenate([hessian[:, :count, count:], gradient[:, :count, None]], axis=-1)
-    following = -scale * solve_positive(local * scale * scale.mT + ridge, scale * right)
+    following = -scale * solve(local * scale * scale.mT + ridge, scale * right)
     carried = matmul(hessian[:, count:, :count], following).sum(axis=0)
     return _Reduced(
         gradient[:, count:].sum(axis=0) + carried[:, -1],
         hessian[:, count:, count:].sum(axis=0) + carried[:, :-1],
         following,
     )
+
+
+def _solve_smoothly(matrix: Array, right: Array) -> Array:
+    """`solve_positive`, with a derivative."""
+    return matmul(invert_positive(matrix), right)
 
 
 @pytree
@@ -115,61 +158,56 @@ class Likelihood:
         level = jnp.maximum(safe_divide(problem.power, problem.rank), self.scene.least_noise)
         powers = level[:, None] * jnp.ones(places + terms, level.dtype) / terms
         coordinates = jnp.zeros((places, self.scene.region.axes), level.dtype)
-        return Model(coordinates, powers, jnp.zeros(places, bool), problem.identity)
+        absent, zero = jnp.zeros(places, bool), jnp.zeros((), level.dtype)
+        return Model(coordinates, powers, absent, problem.identity, zero)
 
     def noise(self, model: Model) -> Array:
         """The variance of the white noise in each bin."""
-        return self.scene.least_noise + self.scene.learns_noise * model.powers[:, len(model.present)]
+        return (
+            self.scene.least_noise + self.scene.learns_noise * model.powers[:, len(model.present)]
+        )
+
+    def _total_noise(self, model: Model) -> Array:
+        return self.noise(model) + model.powers[:, len(model.present) + 1 :].sum(axis=1)
+
+    def _loads(self, model: Model) -> Array:
+        """The variance that the loading adds in each bin."""
+        return model.loading * safe_divide(self.scene.problem.power, self.scene.problem.rank)
 
     @partial(jax.jit, inline=True)
     def evaluate(self, model: Model) -> Evaluation:
-        """Each unknown of a source changes the whitened Σ by u vᴴ + v uᴴ, where v is its atom."""
-        scene, (places, axes) = self.scene, model.coordinates.shape
+        scene, problem, places = self.scene, self.scene.problem, len(model.present)
         amplitudes = safe_sqrt(model.powers[:, :places] * model.present)
         waves = scene.manifold.with_slopes(model.coordinates) * amplitudes[:, None, :, None]
         atoms, slopes = waves[..., 0], waves[..., 1:].reshape(*waves.shape[:2], -1)
+        measured = problem.identity * problem.measured[..., None]
         if scene.diffuse is not None:
             field = scene.diffuse * jnp.sqrt(model.powers[:, -1:, None])
             atoms = jnp.concatenate([atoms, field], axis=-1)
-        problem = replace(scene.problem, dictionary=replace(scene.problem.dictionary, matrix=atoms))
-        parameters = Parameters(jnp.ones(atoms.shape[-1], amplitudes.dtype), self.noise(model), None)
+            loads = safe_sqrt(self._loads(model))[:, None, None] * measured
+            problem = replace(problem, data=jnp.concatenate([problem.data, loads], axis=-1))
+        problem = replace(problem, dictionary=replace(problem.dictionary, matrix=atoms))
+        ones = jnp.ones(atoms.shape[-1], amplitudes.dtype)
+        parameters = Parameters(ones, self.noise(model) + self._loads(model), None)
         factor = differentiable_factor(problem, parameters, model.near)
-        cost = problem.snapshots * cost_of(problem, parameters, factor)
+        cost = cost_of(problem, parameters, factor)
 
         both = replace(problem.dictionary, matrix=jnp.concatenate([atoms, slopes], axis=-1))
         columns = both.mapped(factor.matrix).columns()
-        own, field, slopes = jnp.split(columns, [places, atoms.shape[-1]], axis=-1)
-        u = jnp.concatenate([own / 2, slopes], axis=-1)
-        v = jnp.concatenate([own, jnp.repeat(own, axes, axis=-1)], axis=-1)
+        sources, field, slopes = jnp.split(columns, [places, atoms.shape[-1]], axis=-1)
         learned = scene.learns_noise * model.powers[:, places, None] * problem.measured
         terms = [gram(factor.matrix * safe_sqrt(learned)[:, None])]
         terms += [] if scene.diffuse is None else [gram(field)]
-        measured = problem.identity * problem.measured[..., None]
         error = measured - gram(factor.whiten(problem.data))
+        gradient, information = _derivatives(sources, slopes, terms, error)
 
-        # The traces of the error and of each term of the noise against every change of Σ.
-        matrices = jnp.stack([error, *terms], axis=1)
-        with_sources = 2 * inner(matmul(matrices, v[:, None]), u[:, None]).sum(axis=2)
-        with_terms = inner(matrices[:, :, None], matrices[:, None, 1:]).sum(axis=(3, 4))
-        products = gram(adjoint(jnp.concatenate([u, v], axis=-1)))
-        (uu, uv), (vu, vv) = (jnp.split(half, 2, axis=-1) for half in jnp.split(products, 2, 1))
-        pairs = 2 * (inner(uu, vv) + inner(uv, vu))
-        information = jnp.block([[pairs, with_sources[:, 1:].mT], [with_sources[:, 1:], with_terms[:, 1:]]])
-        gradient = jnp.concatenate([with_sources[:, 0], with_terms[:, 0]], axis=-1)
-        order = np.r_[:places, u.shape[-1] : gradient.shape[1], places : u.shape[-1]]
-
-        leverages = jnp.minimum(column_sums(abs2(own)), 1 - epsilon(cost))
+        leverages = jnp.minimum(column_sums(abs2(sources)), 1 - epsilon(cost))
         ratios = leverages / (1 - leverages)
-        snr = jnp.sqrt(jnp.sum(problem.power / self.noise(model)))
-        return Evaluation(
-            cost=cost,
-            rounding=epsilon(cost) * (4 * jnp.abs(cost) + problem.snapshots * (4 * error.size / error.shape[-1] + 8 * snr)),
-            gradient=problem.snapshots * gradient[:, order],
-            information=problem.snapshots * information[:, order][:, :, order],
-            whitener=factor.matrix,
-            misfit=problem.snapshots * abs2(error).sum() / 2,
-            strengths=(ratios - jnp.log1p(ratios)).sum(axis=0),
-        )
+        cancelled = jnp.sqrt(jnp.sum(problem.power / parameters.noise))
+        rounding = 4 * epsilon(cost) * (jnp.abs(cost) + problem.measured.size + 2 * cancelled)
+        in_nats = (cost, rounding, gradient, information, abs2(error).sum() / 2)
+        strengths = (ratios - jnp.log1p(ratios)).sum(axis=0)
+        return Evaluation(*(problem.snapshots * x for x in in_nats), strengths, factor.matrix)
 
     def step(self, model: Model, here: Evaluation, damping: Array) -> tuple[Model, Array]:
         """Fisher's scoring."""
@@ -177,7 +215,7 @@ class Likelihood:
         slopes = here.gradient[:, :count]
         # Adding the slope of a falling power makes its step end near zero, and not beyond.
         extra = jnp.maximum(slopes, 0) + damping * diagonal(here.information)[:, :count]
-        reduced = _reduced(here.gradient, here.information, extra * 1)
+        reduced = _reduced(here.gradient, here.information, extra)
         region, coordinates = self.scene.region, model.coordinates
         change = coordinate_step(region, coordinates, reduced.gradient, reduced.hessian, damping)
         factors = jnp.maximum(1 + reduced.factors(change) / (1 + damping), _LEAST_FACTOR)
@@ -185,11 +223,27 @@ class Likelihood:
         promise = -jnp.sum(slopes * (powers / model.powers - 1))
         promise -= jnp.sum(change * here.gradient[:, count:])
         near = jnp.where(here.cost < jnp.inf, here.whitener, model.near)
-        moved = Model(coordinates + change.reshape(coordinates.shape), powers, model.present, near)
-        return moved, jnp.abs(promise)
+        coordinates += change.reshape(coordinates.shape)
+        return model._replace(coordinates=coordinates, powers=powers, near=near), jnp.abs(promise)
 
     def settled(self, refined: Refined) -> Refined:
         return refined
+
+    def to_polish(self, refined: Refined) -> Model:
+        loading = _LOADING * self._is_room(refined).astype(refined.model.loading.dtype)
+        return refined.model._replace(loading=loading)
+
+    def _mean(self, values: Array) -> Array:
+        """Over the bins that were measured, which are along the last axis."""
+        is_measured = self.scene.problem.power > 0
+        return safe_divide(jnp.sum(is_measured * values, axis=-1), is_measured.sum())
+
+    def _is_room(self, refined: Refined) -> Array:
+        """Whether a diffuse field is strong, and explains the reverberation only roughly."""
+        problem, (least_dispersion, least_share) = self.scene.problem, _ROOM
+        diffuse = self._total_noise(refined.model) - self.noise(refined.model)
+        share = self._mean(safe_divide(diffuse * problem.rank, problem.power))
+        return (self.dispersion(refined) > least_dispersion) & (share > least_share)
 
     def _freedom(self, model: Model) -> Array:
         """The misfit that chance gives."""
@@ -201,29 +255,37 @@ class Likelihood:
         """The number of snapshots over the number that the misfit shows them to be worth."""
         return jnp.maximum(refined.evaluation.misfit / self._freedom(refined.model), 1)
 
+    @partial(jax.jit, inline=True)
     def is_significant(self, smaller: Refined, larger: Refined) -> Array:
+        """Whether each added source gains more than chance, blur and misfit could give it."""
         scene, model, problem = self.scene, larger.model, self.scene.problem
-        gain = smaller.evaluation.cost - larger.evaluation.cost
         is_expected = model.size == scene.expected
         each = price(scene.region, 1.0, is_expected) / problem.snapshots / problem.bins
         least = price(scene.region, 1 + each + jnp.sqrt(2 * each), is_expected)
-        # In each further bin, noise gives a source half of a squared normal, half of the time.
+        # In each further bin noise gives a source half of a squared normal, half of the time. That
+        # has a mean of 1/4 and a variance of 5/16.
         others = jnp.maximum(jnp.count_nonzero(problem.power) - 1, 0)
-        chance = least + others / 4 + jnp.sqrt(0.625 * others * least)
-        freedom = self._freedom(model)
-        excess = jnp.maximum(larger.evaluation.misfit - freedom, 0)
-        blurred = scene.blur * problem.power / self.noise(model)
-        needed = chance * self.dispersion(larger) + problem.snapshots * jnp.sum(blurred - jnp.log1p(blurred))
-        needed += _SHARE * excess * ~(model.size <= scene.expected)
-        if DEBUG:
-            jax.debug.print("{} -> {} gain/misfit {:.3f} gain/chance {:.1f} disp {:.1f} needed {:.2f}", smaller.model.size, model.size, gain / larger.evaluation.misfit, gain / chance, self.dispersion(larger), gain / needed)
-        return gain > needed * jnp.maximum(model.size - smaller.model.size, 1)
+        chance = least + others / 4 + jnp.sqrt(2 * least * others * 5 / 16)
+        blurred = scene.blur * problem.power / self._total_noise(model)
+        needed = chance * self.dispersion(larger)
+        needed += problem.snapshots * jnp.sum(blurred - jnp.log1p(blurred))
+
+        is_doubted = model.size > scene.expected
+        excess = jnp.maximum(larger.evaluation.misfit - self._freedom(model), 0)
+        needed += is_doubted * _SHARE_OF_MISFIT * excess
+        powers = self._mean(model.powers.T)[: len(model.present)]
+        is_weak = jnp.any(model.present & (powers < _ECHO * self._mean(self._total_noise(model))))
+        is_echo = is_doubted & is_weak & (model.size > 1) & self._is_room(larger)
+        gain = smaller.evaluation.cost - larger.evaluation.cost
+        return (gain > needed * jnp.maximum(model.size - smaller.model.size, 1)) & ~is_echo
 
     def prospect(self, refined: Refined) -> Prospect:
         model, freedom = refined.model, self._freedom(refined.model)
         may_hide = refined.evaluation.misfit > freedom + 2 * jnp.sqrt(freedom)
-        has_room = (model.size < len(model.present)) & (freedom > 1 + self.scene.region.dimensions / 2)
-        return Prospect(has_room, may_hide, may_hide & (self.scene.problem.bins == 1))
+        has_room = (model.size < len(model.present)) & (
+            freedom > 1 + self.scene.region.dimensions / 2
+        )
+        return Prospect(has_room, may_hide, may_hide & (self.scene.diffuse is None))
 
     def with_another(self, refined: Refined) -> Model:
         """With one more source, at the grid point that gains most over all bins."""
@@ -247,30 +309,31 @@ class Likelihood:
 
     def sources(self, refined: Refined) -> Sources:
         (model, here, converged), problem = refined, self.scene.problem
-        places, is_measured = len(model.present), problem.power > 0
+        power = self._mean(model.powers.T)[: len(model.present)] * model.present
         slopes = here.gradient[:, : model.powers.shape[1]]
-        information = _reduced(here.gradient, here.information, jnp.maximum(slopes, 0)).hessian
-        power = safe_divide(jnp.sum(is_measured[:, None] * model.powers, axis=0), is_measured.sum())
+        information = _reduced(
+            here.gradient, here.information, jnp.maximum(slopes, 0), _solve_smoothly
+        ).hessian
         return Sources(
             coordinates=model.coordinates,
             present=model.present,
-            covariance=jnp.diag(power[:places] * model.present).astype(problem.data.dtype),
+            covariance=jnp.diag(power).astype(problem.data.dtype),
             information=information / self.dispersion(refined),
-            noise=self.noise(model) + model.powers[:, places + 1 :].sum(axis=1),
+            noise=self._total_noise(model),
             set_aside=jnp.zeros(problem.sensors, bool),
             converged=converged,
             is_crowded=jnp.array(False),
         )
 
 
-def uncorrelated_sources(scene: Scene, places: int) -> Sources:
-    """The significant sources, of which there are at most ``places``."""
+def uncorrelated_sources(scene: Scene, places: int, is_wanted: Array) -> Sources:
+    """The significant sources, of which there are at most ``places``; none unless it is wanted."""
 
-    def search(scene: Scene) -> Refined:
+    def search(scene: Scene, is_wanted: Array) -> Refined:
         method = Likelihood(scene)
-        return choose_sources(method, method.empty(places))
+        return choose_sources(method, method.empty(places), is_wanted)
 
-    return _follow(scene, sequential_on_cpu(search)(scene))
+    return _follow(scene, sequential_on_cpu(search)(scene, is_wanted))
 
 
 @jax.custom_jvp
@@ -281,8 +344,36 @@ def _follow(scene: Scene, refined: Refined) -> Sources:
 
 @_follow.defjvp
 def _follow_jvp(primals: tuple, tangents: tuple) -> tuple[Sources, Sources]:
-    raise NotImplementedError
-import os
-import numpy as np
-DEBUG = os.environ.get("DEBUG")
-_SHARE = float(os.environ.get("SHARE", _SHARE))
+    refined = primals[1]
+    model, (bins, count) = refined.model, refined.model.powers.shape
+
+    def moved(logs: Array, change: Array) -> Model:
+        coordinates = model.coordinates + change.reshape(model.coordinates.shape)
+        return model._replace(coordinates=coordinates, powers=model.powers * jnp.exp(logs))
+
+    def gradient_at(shift: Array) -> Array:
+        # Bins share only the coordinates, so moving a power in all at once gives each its Hessian.
+        method = Likelihood(lax.stop_gradient(primals[0]))
+        return method.evaluate(moved(shift[:count], shift[count:])).gradient
+
+    zeros = jnp.zeros_like(refined.evaluation.gradient[0])
+    hessian = jax.jacfwd(gradient_at)(zeros)
+
+    def solve(_: Callable, right: tuple[Array, Array]) -> tuple[Array, Array]:
+        joined = jnp.concatenate([right[0], jnp.tile(right[1] / bins, (bins, 1))], axis=1)
+        reduced = _reduced(-joined, hessian, jnp.zeros_like(right[0]), solve_general)
+        change = solve_where_determined(reduced.hessian, -reduced.gradient)
+        return reduced.factors(change), change
+
+    def sources_of(scene: Scene) -> Sources:
+        def gradient(shifts: tuple[Array, Array]) -> tuple[Array, Array]:
+            each = Likelihood(scene).evaluate(moved(*shifts)).gradient
+            return each[:, :count], each[:, count:].sum(axis=0)
+
+        origin = jnp.zeros_like(model.powers), zeros[count:]
+        tangent_solve = partial(lax.custom_linear_solve, solve=solve, symmetric=True)
+        here = moved(*lax.custom_root(gradient, origin, lambda _, start: start, tangent_solve))
+        method = Likelihood(scene)
+        return method.sources(Refined(here, method.evaluate(here), refined.converged))
+
+    return jax.jvp(sources_of, primals[:1], tangents[:1])

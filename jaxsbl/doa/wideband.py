@@ -100,10 +100,14 @@ def locate_wideband(
     inputs = check_data(spectra.coherence, None, positions, wavelengths)
     inputs = replace(inputs, measured=spectra.is_used)
     blur = blur_of(used * (sample_rate / speed / frame))
-    found = search(inputs, Manifold(positions, wavelengths, region), sources, max_sources, init, blur)
+    found = search(
+        inputs, Manifold(positions, wavelengths, region), sources, max_sources, init, blur
+    )
     xp: Any = jnp if is_traced((found, spectra)) else np
     status = xp.maximum(found.status, spectra.status)
-    found = replace(found, status=jax.device_put(status), set_aside=jax.device_put(spectra.set_aside))
+    found = replace(
+        found, status=jax.device_put(status), set_aside=jax.device_put(spectra.set_aside)
+    )
     report_if_direct(found, found.status, "the search", stacklevel=4)
     return found
 
