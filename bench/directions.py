@@ -1,4 +1,7 @@
-"""RMSE and resolution of two sources on 10 sensors. Every method but `locate` gets the count."""
+"""Scenes that are not ideal; or, given a file to draw in, the RMSE and resolution of two sources.
+
+Every method but `locate` is told the count.
+"""
 
 import argparse
 
@@ -10,7 +13,9 @@ from matplotlib.figure import Figure
 from scipy.signal import find_peaks
 
 import jaxsbl
-from bench.problems import SEED
+from bench.problems import SEED, generator
+from bench.scenes import SCENES, SENSORS, study
+from bench.timing import header, row
 from jaxsbl import doa, plot
 
 POSITIONS, GRID = doa.ula(10), np.arange(-90, 90, 0.1)
@@ -39,9 +44,9 @@ def trial(key, angles, snr, correlation, snapshots):
     return data, doa.locate(data, POSITIONS).azimuth[:2], spectra
 
 
-def peaks(spectrum):
+def peaks(spectrum, count=2):
     found, heights = find_peaks(spectrum, height=0)
-    return GRID[found[np.argsort(heights["peak_heights"])[-2:]]]
+    return GRID[found[np.argsort(heights["peak_heights"])[-count:]]]
 
 
 def estimates(trials, snr, separation, correlation, snapshots):
@@ -65,11 +70,54 @@ def estimates(trials, snr, separation, correlation, snapshots):
     return errors, np.sqrt(np.mean(bound**2)), separation
 
 
+def peer_error(method, scene, draws):
+    """The RMSE of a peer. Where it has too few peaks, its first stands for the others too."""
+    count, array, errors = len(scene.azimuth), UniformLinearArray(SENSORS, 0.5), []
+    for draw in draws:
+        found = np.real(method(draw.data.conj(), count, array, C))
+        errors.append(np.sort(np.resize(np.nan_to_num(found), count)) - scene.azimuth)
+    return np.sqrt(np.mean(np.square(errors)))
+
+
+def scenes(trials):
+    def smoothed(data, count, *rest):
+        return peaks(smoothed_music(data, count, *rest, GRID, 8), count)
+
+    header("scene", "count right", "RMSE", "over reference", "covered", "smoothed MUSIC", "ESPRIT")
+    for name, scene in SCENES.items():
+        rng = generator()
+        draws = [scene.draw(rng) for _ in range(trials)]
+        right, error, reference, covered = study(scene, draws)
+        if not scene.azimuth:
+            row(name, f"{right:.1%}", *[""] * 5)
+            continue
+        # A covariance about the mean, as the peers take, needs two snapshots.
+        peers = [
+            f"{peer_error(method, scene, draws):.2g}" if scene.snapshots > 1 else ""
+            for method in (smoothed, esprit)
+        ]
+        row(
+            name,
+            f"{right:.1%}",
+            f"{error:.2g}",
+            f"{error / reference:.2f}",
+            f"{covered:.0%}",
+            *peers,
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("png")
+    parser.add_argument("png", nargs="?")
     parser.add_argument("--trials", type=int, default=200)
     options = parser.parse_args()
+    if options.png is None:
+        scenes(options.trials)
+    else:
+        curves(options)
+
+
+def curves(options):
     figure = Figure(figsize=(15, 7), layout="constrained")
     for (top, bottom), (key, (xlabel, values)) in zip(
         figure.subplots(2, 4).T, SWEEPS.items(), strict=True

@@ -57,6 +57,13 @@ def test_simulated_snapshots_have_the_scenes_covariance():
     assert_allclose(reference.sample_covariance(data), expected, atol=0.7)
 
 
+def bound_by_differences(covariance, unknowns):
+    """From the Fisher information of 200 snapshots, at unknowns of 0."""
+    slopes = [(covariance(step) - covariance(-step)) / 2e-5 for step in 1e-5 * np.eye(unknowns)]
+    whitened = np.linalg.solve(covariance(np.zeros(unknowns)), slopes)
+    return np.sqrt(np.diag(np.linalg.inv(200 * np.einsum("pij,qji->pq", whitened, whitened).real)))
+
+
 @pytest.mark.parametrize("correlation", [0.0, 0.995])
 def test_the_bound_inverts_the_full_fisher_information(correlation):
     def covariance(unknowns):
@@ -64,12 +71,33 @@ def test_the_bound_inverts_the_full_fisher_information(correlation):
         sources = table_1_sources(correlation) + parts + parts.T + 1j * (parts - parts.T)
         return scene_covariance(TABLE_1_ANGLES + unknowns[:4], sources, 29.85 + unknowns[20])
 
-    slopes = [(covariance(step) - covariance(-step)) / 2e-5 for step in 1e-5 * np.eye(21)]
-    whitened = np.linalg.solve(covariance(np.zeros(21)), slopes)
-    fisher = 200 * np.einsum("pij,qji->pq", whitened, whitened).real
     scene = {"power": TABLE_1_POWERS, "correlation": correlation, "snr": 0}
     bound = doa.cramer_rao(doa.ula(10), TABLE_1_ANGLES, **scene)
-    assert_allclose(bound, np.sqrt(np.diag(np.linalg.inv(fisher))[:4]), rtol=1e-3)
+    assert_allclose(bound, bound_by_differences(covariance, 21)[:4], rtol=1e-3)
+
+
+def test_a_complex_source_covariance():
+    sources = np.array([[2, 1j], [-1j, 1]])
+    scene = {"correlation": sources, "snr": 10, "snapshots": 100_000}
+    data = doa.simulate(jax.random.key(0), doa.ula(10), [0, 8], **scene)
+    expected = scene_covariance(np.array([0, 8]), sources, 0.3)
+    assert_allclose(reference.sample_covariance(data), expected, atol=0.07)
+
+
+def test_the_bound_on_more_sources_than_sensors():
+    positions, angles = doa.nested(2, 2), np.linspace(-50, 50, 5)
+
+    def covariance(unknowns):
+        phases = np.outer(positions[:, 1], np.sin(np.radians(angles + unknowns[:5])))
+        steering = np.exp(2j * np.pi * phases)
+        return steering * (1 + unknowns[5:10]) @ steering.conj().T + (0.5 + unknowns[10]) * np.eye(
+            4
+        )
+
+    assert_allclose(
+        doa.cramer_rao(positions, angles), bound_by_differences(covariance, 11)[:5], 1e-3
+    )
+    assert np.isinf(doa.cramer_rao(doa.ula(4), angles)).all()
 
 
 def test_errors_match_one_to_one():
@@ -106,7 +134,8 @@ def test_the_search_covers_all_that_the_geometry_tells_apart(rng, spans, area):
         (lambda: doa.steering(doa.ula(3), np.nan), "finite"),
         (lambda: doa.steering(doa.ula(3), 0.0, wavelength=-1.0), "wavelength"),
         (lambda: doa.simulate(jax.random.key(0), doa.ula(3), 0, correlation=2), "correlation"),
-        (lambda: doa.cramer_rao(doa.ula(2), [0, 20]), "fewer sources"),
+        (lambda: doa.cramer_rao(doa.ula(3), [0, 20], correlation=np.eye(3)), r"\(3, 3\)"),
+        (lambda: doa.cramer_rao(doa.ula(3), [0, 20], correlation=[[1, 2j], [-2j, 1]]), "semidef"),
     ],
 )
 def test_bad_input_is_named(call, message):

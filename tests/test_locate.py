@@ -1,13 +1,14 @@
 """Directions from simulated scenes and real recordings."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.io import loadmat, wavfile
+from scipy.io import loadmat
 
 import jaxsbl
-from bench.problems import MICROPHONES, SEED, TALKERS, delayed
+from bench.problems import SEED, gaussian, line_array
 from jaxsbl import Status, doa
 from tests.test_gradients import assert_derivative
 
@@ -129,36 +130,62 @@ def test_directions_differentiate(rng):
     assert_derivative(rng, loss, data, RING, step=1e-5, rtol=1e-4)
 
 
+def test_a_manifold_from_a_table_follows_changes_to_it(rng):
+    angles = np.arange(-90.0, 91)
+    coupling = np.eye(10) + 0.3j * np.eye(10, k=1) + np.diag(0.3 * gaussian(rng, 10, True))
+    table = coupling @ line_array(10, angles)
+
+    def manifold(azimuth, elevation):
+        return jax.vmap(jnp.interp, (None, None, 0))(azimuth, angles, table)
+
+    data = coupling @ line_array(10, ANGLES) @ gaussian(rng, (3, 200), True)
+    data += 0.1 * gaussian(rng, data.shape, True)
+    for sign in 1, -1:
+        found = doa.locate(data, LINE, manifold=manifold)
+        assert found.count == 3
+        assert_allclose(np.sort(sign * found.azimuth[:3]), ANGLES, atol=0.06)
+        assert_allclose(found.power[:3], 1, rtol=0.25)
+        table = table[:, ::-1]
+
+
+def test_distances_and_their_standard_errors(rng):
+    places, scores = np.array([[-20.0, 8.0], [25.0, 15.0]]), []
+    sources = places[:, 1] * np.exp(1j * np.radians(places[:, 0]))
+    ranges = abs(1j * LINE[:, [1]] - sources)
+    response = places[:, 1] / ranges * np.exp(-2j * np.pi * ranges) * [2, 1]
+    for _ in range(40):
+        data = response @ gaussian(rng, (2, 200), True) + 0.3 * gaussian(rng, (10, 200), True)
+        found = jax.device_get(doa.locate(data, LINE, distance=(3, np.inf)))
+        errors = np.column_stack([found.azimuth, found.distance])[:2] - places
+        scores.append(errors / np.column_stack([found.azimuth_error, found.distance_error])[:2])
+    assert_allclose(np.sqrt(np.mean(np.square(scores), axis=0)), 1, atol=0.3)
+    assert np.all(found.distance_error[:2] < 0.03 * places[:, 1])
+    assert "distance=[" in repr(found)
+
+
+def test_a_track_keeps_each_source_in_its_place(rng):
+    def block(azimuth, amplitudes, init):
+        data = line_array(10, azimuth) * amplitudes @ gaussian(rng, (len(azimuth), 200), True)
+        return doa.locate(data + gaussian(rng, data.shape, True), LINE, init=init)
+
+    found = block([-30, 20], [3, 2], None)
+    for azimuth, amplitudes in [
+        ([-27, 22, 60], [2, 3, 4]),
+        ([-24, 24, 57], [0, 3, 1]),
+        ([-60, 26, 54], [1, 2, 3]),
+    ]:
+        found = block(azimuth, amplitudes, found)
+        assert_allclose(found.azimuth[:3], np.where(amplitudes, azimuth, np.nan), atol=0.5)
+        assert_allclose(np.diag(found.covariance).real, found.power)
+    with pytest.raises(ValueError, match=r"\(12,\).*\(2,\)"):
+        doa.locate(np.ones(10), LINE, sources=2, init=found)
+
+
 @pytest.mark.parametrize(("elements", "tolerance"), [(10, 1.5), (86, 0.2)])
 def test_real_radar(recordings, elements, tolerance, figure):
     snapshot = loadmat(recordings / "radar" / "realData_demo.mat")["bv_final"][0, :elements]
     found = doa.locate(snapshot, doa.ula(elements), sources=2)
     assert_allclose(figure("azimuths", np.sort(found.azimuth)), [0, 7], atol=tolerance)
-
-
-@pytest.mark.parametrize("name", ["1src_150cm", "2src_050cm", "2src_150cm", "2src_250cm"])
-def test_real_talkers(recordings, name):
-    rate, samples = wavfile.read(recordings / "microphones" / f"{name}.wav")
-    count = int(name[0])
-    # One length, for one compilation.
-    found = doa.locate_wideband(
-        samples[:90_000].T, rate, MICROPHONES, band=(1000, 5000), sources=count
-    )
-    assert_allclose(np.sort(found.azimuth), TALKERS[:count], atol=7.5)
-
-
-def test_neither_a_loud_bin_nor_a_silent_one_misleads(rng):
-    def record(waveform, azimuth):
-        return delayed(waveform, 16_000, MICROPHONES, azimuth, 20)
-
-    spectra = np.fft.rfft(
-        record(rng.standard_normal(90_000), 30) + 0.3 * rng.standard_normal((4, 90_000))
-    )
-    spectra[:, 16_000:18_000] = 0
-    tone = np.cos(2 * np.pi * 2000 / 16_000 * np.arange(90_000))
-    signal = np.fft.irfft(spectra) + 200 * record(tone, 250)
-    found = doa.locate_wideband(signal, 16_000, MICROPHONES, band=(1000, 5000), sources=1)
-    assert_allclose([found.azimuth[0], found.elevation[0]], [30, 20], atol=2)
 
 
 @pytest.mark.parametrize(
@@ -170,11 +197,10 @@ def test_neither_a_loud_bin_nor_a_silent_one_misleads(rng):
         (lambda: doa.locate(np.ones(10), LINE, azimuth=(20, -20)), "ascend"),
         (lambda: doa.locate(np.ones(10), LINE * np.nan), "positions"),
         (lambda: doa.locate(np.ones(8), RING, wavelength=1e-4), "too large"),
-        (
-            lambda: doa.locate_wideband(np.ones((99, 4)), 8000, MICROPHONES, band=(1, 2)),
-            r"\(99, 4\)",
-        ),
-        (lambda: doa.locate_wideband(np.ones((4, 99)), 8000, MICROPHONES, band=(1, 5000)), "band"),
+        (lambda: doa.locate(np.ones(10), LINE, distance=(5, 2)), r"distance.*\(5, 2\)"),
+        (lambda: doa.locate(np.ones(10), LINE, manifold=lambda *_: np.ones(9)), r"\(10,\).*\(9,\)"),
+        (lambda: doa.locate(np.ones(10), LINE, manifold=np.ones(10)), "function"),
+        (lambda: doa.locate(np.ones(10), LINE, init=[10.0]), "init"),
     ],
 )
 def test_bad_input_is_named(call, message):

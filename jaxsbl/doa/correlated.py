@@ -17,7 +17,7 @@ from jaxsbl.doa import subspace
 from jaxsbl.doa.counting import choose_sources
 from jaxsbl.doa.descent import Refined, solve_where_determined
 from jaxsbl.doa.found import Sources
-from jaxsbl.doa.impulses import Impulses, find_impulses, snapshot_weights, weighted_root
+from jaxsbl.doa.impulses import Impulses, find_impulses, weighted_root
 from jaxsbl.doa.least_squares import LeastSquares, Model
 from jaxsbl.doa.manifold import Scene
 from jaxsbl.doa.subspace import Subspace, scales_of
@@ -184,8 +184,8 @@ def _repeat_pass(
     if impulses is not None:
         root, atoms = _whitened(scene, scene.problem.data[0], variances)
         rough = _method(scene, root, atoms, variances, choices.subspace, choices.is_faulty)
-        basis = rough.evaluate(model).basis * impulses.is_removed
-        impulses = impulses._replace(weights=snapshot_weights(scene, rough.signal, basis)[0])
+        basis = rough.evaluate(model).basis * impulses.basis.any(axis=0)
+        impulses = impulses._replace(scales=rough.signal.scales, basis=basis)
 
     root = weighted_root(scene, impulses)
     axes = subspace.axes_of(root, variances, choices.rank)

@@ -33,6 +33,7 @@ class Method(Fitting, Protocol):
     """A model of the sources, whose ``size`` is the number of its places that are in use."""
 
     def is_significant(self, smaller: Refined, larger: Refined) -> Array: ...
+    def must_shrink(self, refined: Refined) -> ArrayLike: ...
     def prospect(self, refined: Refined) -> Prospect: ...
     def with_another(self, refined: Refined) -> Any: ...
     def without_weakest(self, refined: Refined) -> Any: ...
@@ -60,14 +61,16 @@ def choose_sources(method: Method, empty: Any, is_wanted: ArrayLike = True) -> R
         pair = select(is_adding, (state.previous, trial), (trial, state.best))
         is_needed = method.is_significant(*pair)
         is_better = is_needed & method.is_significant(state.best, trial)
-        is_taken = jnp.where(is_adding, (trial.model.size == 0) | is_better, ~is_needed | is_last)
+        is_spared = ~is_needed | method.must_shrink(state.best)
+        is_taken = jnp.where(is_adding, (trial.model.size == 0) | is_better, is_spared | is_last)
         best = select(is_taken, trial, state.best)
 
         has_room, may_hide, is_far_off = method.prospect(trial)
         is_patient = is_far_off | (trial.model.size <= best.model.size + _PATIENCE)
         adds = is_adding & has_room & (is_taken | (may_hide & is_patient))
-        drops = (is_adding | is_taken) & (best.model.size > 0)
-        phase = jnp.select([is_last, adds, drops], [_DONE, _ADD, _DROP], _POLISH)
+        drops = jnp.where(is_last, method.must_shrink(best), is_adding | is_taken)
+        drops &= best.model.size > 0
+        phase = jnp.select([adds, drops, is_last], [_ADD, _DROP, _DONE], _POLISH)
         candidate = lax.cond(
             phase == _ADD,
             lambda: method.with_another(trial),

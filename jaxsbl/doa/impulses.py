@@ -19,14 +19,16 @@ _HEAVY = 1.2
 # A direction that is left out of the residual has its noise weighted down less, which would pass
 # for a weak source there. So only one with this many times the noise's power is left out.
 _STRONG = 3
+# The most snapshots that are tested. Impulses so rare as to escape them are judged as misfit.
+_TESTED = 2048
 
 
 class Impulses(NamedTuple):
     are_present: Array
-    weights: Array
-    """Of the snapshots. They sum to 1."""
-    is_removed: Array
-    """Which vectors of the sources' basis were left out of the residuals."""
+    scales: Array
+    """Those of the `Signal`."""
+    basis: Array
+    """Of the sources that are left out of the residuals, and otherwise zeros."""
 
 
 def find_impulses(scene: Scene, root: Array, signal: Signal, basis: Array) -> Impulses | None:
@@ -36,35 +38,37 @@ def find_impulses(scene: Scene, root: Array, signal: Signal, basis: Array) -> Im
     is_strong = abs2(matmul(adjoint(basis), root)).sum(axis=1) > _STRONG * signal.noise
     # Many sources can together explain the impulses, so only those that were found first count.
     is_removed = is_strong & (2 * jnp.cumsum(is_strong) <= signal.sensors)
-    weights, peakedness = snapshot_weights(scene, signal, basis * is_removed)
-    freedom = signal.sensors - is_removed.sum()
+    impulses = Impulses(jnp.array(False), signal.scales, basis * is_removed)
+    energies = _energies(impulses, scene.snapshots(every=-(-scene.samples.shape[1] // _TESTED)))
+    count, freedom = jnp.count_nonzero(energies), signal.sensors - is_removed.sum()
+    peakedness = count * abs2(safe_divide(energies, energies.sum())).sum()
     # A source that is left in the residuals may fill only one of their dimensions.
     filled = jnp.where(jnp.any(is_strong & ~is_removed), 1, freedom)
-    chance = (1 + 1 / filled) * (_HEAVY + 4 / jnp.sqrt(scene.problem.snapshots * filled))
-    return Impulses((peakedness > chance) & (freedom > 1), weights, is_removed)
+    chance = (1 + 1 / filled) * (_HEAVY + 4 / jnp.sqrt(count * filled))
+    return impulses._replace(are_present=(peakedness > chance) & (freedom > 1))
 
 
-def snapshot_weights(scene: Scene, signal: Signal, basis: Array) -> tuple[Array, Array]:
-    """Those of Student's t; and the residual energies' mean square, over their squared mean."""
-    assert scene.samples is not None
-    energies = abs2(outside(basis, signal.scales[:, None] * scene.samples)).sum(axis=0)
-    freedom, is_measured = signal.sensors - abs2(basis).sum(), energies > 0
-    count = jnp.maximum(is_measured.sum(dtype=freedom.dtype), 1)
-    # A geometric mean is hardly moved by impulses.
-    energies /= jnp.exp(jnp.log(jnp.where(is_measured, energies, 1)).sum() / count)
-    weights = is_measured / (1 + freedom * energies)
-    peakedness = count * abs2(safe_divide(energies, energies.sum())).sum()
-    return safe_divide(weights, weights.sum()), peakedness
+def _energies(impulses: Impulses, snapshots: Array) -> Array:
+    """Of each one's residual, or 0 if it was not measured."""
+    return abs2(outside(impulses.basis, impulses.scales[:, None] * snapshots)).sum(axis=0)
 
 
 def weighted_root(scene: Scene, impulses: Impulses | None) -> Array:
-    """A root of S, in which the snapshots count by their weights if there are impulses."""
+    """A root of S, in which the snapshots have the weights of Student's t if there are impulses."""
     if impulses is None:
         return scene.problem.data[0]
 
     def weighted() -> Array:
-        samples = scene.samples * safe_sqrt(impulses.weights)
-        is_wide = samples.shape[1] > len(samples)
-        return follow_root(compress(samples), gram(samples)) if is_wide else samples
+        snapshots = scene.snapshots()
+        energies = _energies(impulses, snapshots)
+        is_measured = energies > 0
+        freedom = jnp.count_nonzero(impulses.scales) - abs2(impulses.basis).sum()
+        # A geometric mean is hardly moved by impulses.
+        logs = jnp.log(jnp.where(is_measured, energies, 1))
+        typical = jnp.exp(logs.sum() / jnp.maximum(is_measured.sum(), 1))
+        weights = is_measured / (1 + freedom * energies / typical)
+        snapshots *= safe_sqrt(safe_divide(weights, weights.sum()))
+        is_wide = snapshots.shape[1] > len(snapshots)
+        return follow_root(compress(snapshots), gram(snapshots)) if is_wide else snapshots
 
     return lax.cond(impulses.are_present, weighted, lambda: scene.problem.data[0])

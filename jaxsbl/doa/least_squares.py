@@ -48,6 +48,8 @@ _SENSOR_HANDICAP = 2
 _ARRAY_ERROR = 0.05
 # The nats that each source but the last must gain, of several that are accepted together.
 _EACH = 1.5
+# Two sources have run together if their sum has less than this share of their energies.
+_CANCELLED = 0.005
 # The most correlation between the misfits of two columns, which keeps their covariance definite.
 _CORRELATION = 0.999
 
@@ -94,6 +96,9 @@ class Evaluation(NamedTuple):
     """The variance of the columns that are not misfitted."""
     strengths: Array
     """The rise in cost from emptying each place, with the others held."""
+    is_cancelling: Array
+    """Which places have run into another. With huge and opposite amplitudes, two sources at almost
+    one direction stand in for the slope of the response there."""
 
 
 class _Pool(NamedTuple):
@@ -181,6 +186,8 @@ class LeastSquares:
         both = times_adjoint(jnp.concatenate([residual, amplitudes]), weights)
         whitened, weighted = jnp.split(both * lax.rsqrt(signal.noise), [sensors])
         weighted, pull = jnp.repeat(weighted, axes, axis=0), matmul(adjoint(slopes), whitened)
+        shares = inner(overlap, gram(amplitudes))
+        apart = diagonal(shares) + diagonal(shares)[:, None]
         return Evaluation(
             cost=cost,
             rounding=8 * epsilon(cost) * (cost + cancelled),
@@ -193,6 +200,7 @@ class LeastSquares:
             variances=variances,
             noise=safe_divide(pool.energy, pool.freedom),
             strengths=abs2(weighted[::axes]).sum(axis=1) / abs2(to_amplitudes).sum(axis=1),
+            is_cancelling=jnp.any(apart + 2 * shares < _CANCELLED * apart, axis=1),
         )
 
     def step(self, model: Model, here: Evaluation, damping: Array) -> tuple[Model, Array]:
@@ -284,7 +292,15 @@ class LeastSquares:
     def to_polish(self, refined: Refined) -> Model:
         return refined.model
 
+    def must_shrink(self, refined: Refined) -> Array:
+        """Whether there are more sources than the user expects, or two have run together."""
+        expected = self.scene.expected
+        is_over = (expected > 0) & (refined.model.is_source.sum() > expected)
+        return is_over | refined.evaluation.is_cancelling.any()
+
     def without_weakest(self, refined: Refined) -> Model:
-        model = refined.model
-        weakest = jnp.where(model.holds == EMPTY, jnp.inf, refined.evaluation.strengths).argmin()
+        model, here, _ = refined
+        may_go = jnp.where(self.must_shrink(refined), model.is_source, model.holds != EMPTY)
+        may_go = jnp.where(here.is_cancelling.any(), here.is_cancelling, may_go)
+        weakest = jnp.where(may_go, here.strengths, jnp.inf).argmin()
         return model._replace(holds=model.holds.at[weakest].set(EMPTY))

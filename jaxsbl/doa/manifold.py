@@ -13,6 +13,7 @@ from jaxsbl.doa.region import Region
 from jaxsbl.doa.waves import plane_waves, spherical_waves
 from jaxsbl.model.parts import STATIC, pytree
 from jaxsbl.model.problem import Problem
+from jaxsbl.model.whitening import whiten
 from jaxsbl.programs import Captured, capture
 
 
@@ -80,7 +81,9 @@ class Scene:
     """The number of sources that the user gave, or 0."""
     learns_noise: bool = field(metadata=STATIC)
     samples: Array | None = None
-    """The snapshots of a single bin, if there are enough to tell impulses from the rest."""
+    """The user's snapshots of a single bin, if there are enough to tell impulses from the rest."""
+    source_unit: ArrayLike = 1.0
+    """`Units.source`."""
     diffuse: Array | None = None
     """A root of the covariance of a diffuse field in each bin, if the noise may include one."""
     blur: ArrayLike = 0.0
@@ -94,3 +97,10 @@ class Scene:
     def whitener(self) -> Array:
         """That which takes a response to the units of the data."""
         return jnp.asarray(self.problem.dictionary.whitener)
+
+    def snapshots(self, every: int = 1) -> Array:
+        """The samples, in the units of the data."""
+        assert self.samples is not None
+        # An invalid trial's NaN would reach the gradient of a whole batch.
+        samples = jnp.where(jnp.isfinite(self.samples), self.samples, 0)[:, ::every]
+        return whiten(self.whitener, samples[None] / self.source_unit)[0]

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -37,7 +36,6 @@ from jaxsbl.model.noises import Noise
 from jaxsbl.model.padding import with_padded_snapshots
 from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
 from jaxsbl.model.status import Status, first_fault
-from jaxsbl.model.whitening import whiten
 
 # Places beyond the most sources that may be reported, for the search to move through.
 _SPARE = 2
@@ -105,15 +103,19 @@ def search(
     is_one_bin = len(manifold.wavelengths) == 1 and blur is None
     places = max(length, usual if is_one_bin else 0) + _SPARE
     with stop_flag() as stop:
-        run = partial(_search, *arrays, stop, length=length, places=places)
-        few, _, is_crowded = run(np.True_, may_correlate=is_one_bin)
+
+        def run(may_correlate: bool, is_wanted: Any = np.True_) -> tuple[Found, Array, Array]:
+            program = _correlated if may_correlate else _uncorrelated
+            return program(*arrays, stop, is_wanted, may_correlate, length, places)
+
+        few, _, is_crowded = run(is_one_bin)
         is_resolved = manifold.function is not None or _lags(positions) >= sensors
         if not (is_one_bin and is_resolved and (sources or sensors) >= sensors - 1):
             return few
         # A direct call compiles the second model only if the data turns out to need it.
         if is_direct() and not is_crowded:
             return few
-        many, count, _ = run(is_crowded, may_correlate=False)
+        many, count, _ = run(False, is_crowded)
     if is_direct():
         return many if int(count) >= sensors - 1 else few
     return select(count >= sensors - 1, many, few)
@@ -142,7 +144,6 @@ def _check_init(init: Found, length: int) -> Any:
     return [as_real("init", angles) for angles in (init.azimuth, init.elevation)]
 
 
-@partial(entry_point, static=("may_correlate", "length", "places"))
 def _search(
     inputs: Inputs,
     manifold: Manifold,
@@ -173,10 +174,8 @@ def _search(
         sources = uncorrelated_sources(scene, places, is_wanted)
     else:
         if not inputs.is_covariance and inputs.width >= _ENOUGH_SNAPSHOTS:
-            samples = inputs.data.reshape(1, problem.sensors, -1) / units.data
-            samples = jnp.where(fault == 0, samples, 0)
-            whitener = scene.whitener * units.data / units.source
-            scene = replace(scene, samples=whiten(whitener, samples)[0])
+            samples = inputs.data.reshape(problem.sensors, -1)
+            scene = replace(scene, samples=samples, source_unit=units.source)
         sources = correlated_sources(scene, min(places, problem.sensors - 1))
 
     # A learned noise cannot fall below its floor, and near it may hide weaker sources.
@@ -196,11 +195,18 @@ def _search(
         (~sources.converged, Status.STALLED),
         (~expressed, Status.OUT_OF_RANGE),
     )
+    variances *= (problem.power > 0)[:, None] | (not scene.learns_noise)
     sources = sources._replace(
         covariance=units.user_gamma(sources.covariance), noise=user_noise(inputs, units, variances)
     )
     found = report(sources, region, length, None if earlier is None else jnp.stack(earlier), status)
     return found, sources.present.sum(), sources.is_crowded
+
+
+_STATIC = "length", "places", "may_correlate"
+# The search among correlated sources spends its time in LAPACK and in products.
+_correlated = entry_point(_search, _STATIC, compiles_hastily=True)
+_uncorrelated = entry_point(_search, _STATIC)
 
 
 def _diffuse_root(manifold: Manifold) -> Array:

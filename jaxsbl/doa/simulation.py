@@ -6,20 +6,29 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsbl.doa.uncorrelated import derivatives
 from jaxsbl.doa.waves import (
+    arcs_between,
     check_directions,
     check_positions,
+    match,
     phase_rounding,
     plane_waves,
     unit_vectors,
 )
 from jaxsbl.linalg import (
+    abs2,
     adjoint,
+    cholesky_whitener,
+    correlation_spectrum,
     diagonal,
+    epsilon,
+    follow_root,
+    follow_whitener,
     gram,
     identity_like,
     inner,
@@ -29,9 +38,10 @@ from jaxsbl.linalg import (
     safe_sqrt,
     times_adjoint,
 )
-from jaxsbl.model.arrays import as_real
+from jaxsbl.model.arrays import as_array, as_real, cast_to, working_dtype
 from jaxsbl.model.precision import picks_precision, retry_in_double
 from jaxsbl.model.status import Status, checked, first_fault, rounding_status
+from jaxsbl.model.whitening import is_covariance
 
 
 class _Scene(NamedTuple):
@@ -41,24 +51,32 @@ class _Scene(NamedTuple):
     power: Array
     wavelength: Array
     correlation: Array
+    """One number, or a matrix."""
     snr: Array
 
     @property
     def noise(self) -> Array:
-        return self.power.sum() * 10 ** (-self.snr / 10)
+        return abs2(self.source_root).sum() * 10 ** (-self.snr / 10)
 
     @property
     def source_root(self) -> Array:
-        """A root of the sources' covariance: one waveform of their own each, and one shared."""
-        own = safe_sqrt(1 - self.correlation) * jnp.eye(len(self.power), dtype=self.power.dtype)
-        shared = safe_sqrt(self.correlation) * jnp.ones_like(self.power)
-        return safe_sqrt(self.power)[:, None] * jnp.column_stack([own, shared])
+        """A root of the sources' covariance."""
+        if self.correlation.ndim:
+            root = follow_root(correlation_spectrum(self.correlation).root(), self.correlation)
+        else:
+            # Each source has a waveform of its own, and all share one more.
+            own = safe_sqrt(1 - self.correlation) * identity_like(self.power[:, None])
+            root = jnp.column_stack([own, safe_sqrt(self.correlation) * jnp.ones_like(self.power)])
+        return safe_sqrt(self.power)[:, None] * root
 
     @property
     def status(self) -> Array:
         placed = jnp.isfinite(self.response().sum()) & (self.wavelength > 0)
-        valid = jnp.all(self.power >= 0) & (self.correlation >= 0) & (self.correlation <= 1)
-        valid &= jnp.isfinite(self.noise)
+        if self.correlation.ndim:
+            valid = is_covariance(self.correlation, correlation_spectrum(self.correlation))
+        else:
+            valid = (self.correlation >= 0) & (self.correlation <= 1)
+        valid &= jnp.all(self.power >= 0) & jnp.isfinite(self.noise)
         rounding = rounding_status(phase_rounding(self.positions, self.wavelength))
         return first_fault(
             (~placed, Status.BAD_GEOMETRY), (~valid, Status.BAD_SCENE), (True, rounding)
@@ -93,7 +111,8 @@ def simulate(
     power
         Of each source, or of all.
     correlation
-        Between each two sources, in [0, 1].
+        Between each two sources, in [0, 1]. A complex matrix of shape (sources, sources) is their
+        covariance E[s sᴴ] where ``power`` is 1, and ``power`` scales each source.
     snr
         The summed power of the sources over the noise's variance at one sensor, in dB.
     """
@@ -125,45 +144,62 @@ def cramer_rao(
 ) -> Array:
     """The stochastic Cramér-Rao bound on each source's RMS `angular_error`, in degrees.
 
-    The arguments are `simulate`'s. The sources' covariance and the noise count as unknown, so there
-    must be fewer sources than sensors. So do the elevations, if given; otherwise they are known to
-    be 0, as they must be for a line array.
+    The arguments are `simulate`'s. The sources' covariance and the noise count as unknown. So do the
+    elevations, if given; otherwise they are known to be 0, as they must be for a line array.
+
+    With at least as many sources as sensors, only their powers count as unknown, and their
+    correlation as known. The bound is infinite if the array cannot identify so many.
     """
     # Close sources cancel many digits, and double precision costs nothing at this size.
     retry_in_double()
     level = 0.0 if elevation is None else elevation
     scene = _check_scene(positions, azimuth, level, power, wavelength, correlation, snr)
-    if len(scene.azimuth) >= len(scene.positions):
-        raise ValueError(
-            f"the bound needs fewer sources than sensors, not {len(scene.azimuth)} on "
-            f"{len(scene.positions)}"
-        )
     return _cramer_rao(scene, as_real("snapshots", snapshots), angles=1 + (elevation is not None))
 
 
 @partial(checked, static="angles")
 def _cramer_rao(scene: _Scene, snapshots: Array, angles: int) -> tuple[Array, Array]:
-    """The closed form of Stoica and Nehorai (1990), for arcs along and up from the horizon."""
+    """For arcs along and up from the horizon."""
     response = scene.response()
     along = unit_vectors(scene.azimuth + 90, 0 * scene.elevation)
     up = unit_vectors(scene.azimuth, scene.elevation + 90)
     leads = matmul(scene.positions, jnp.concatenate([along, up][:angles]).T)
     slopes = 2j * jnp.pi * leads / scene.wavelength * jnp.tile(response, angles)
-    inverse = pseudo_inverse(gram(adjoint(response)))
-    slopes -= matmul(response, matmul(inverse, matmul(adjoint(response), slopes)))
-
-    root = scene.source_root.astype(response.dtype)
-    signal = matmul(response, root)
-    # P Aᴴ Σ⁻¹ A P, by the inversion lemma, which leaves only a small matrix to invert.
-    reach = gram(adjoint(signal))
-    passed = identity_like(reach) - scene.noise * invert_positive(
-        reach + scene.noise * identity_like(reach)
-    )
-    weights = jnp.tile(matmul(root, times_adjoint(passed, root)), (angles, angles))
-    fisher = 2 * snapshots / scene.noise * inner(gram(adjoint(slopes)), weights)
-    variances = diagonal(invert_positive(fisher)).reshape(angles, -1).sum(axis=0)
+    sensors, sources = response.shape
+    bound = _with_any_covariance if sources < sensors else _with_known_correlation
+    variances = bound(scene, response, slopes).reshape(angles, -1).sum(axis=0) / snapshots
     status = first_fault((~(snapshots > 0), Status.BAD_SCENE), (True, scene.status))
     return jnp.degrees(jnp.sqrt(jnp.where(jnp.isnan(variances), jnp.inf, variances))), status
+
+
+def _with_any_covariance(scene: _Scene, response: Array, slopes: Array) -> Array:
+    """The variances from one snapshot, in the closed form of Stoica and Nehorai (1990)."""
+    inverse = pseudo_inverse(gram(adjoint(response)))
+    slopes -= matmul(response, matmul(inverse, matmul(adjoint(response), slopes)))
+    root, angles = scene.source_root.astype(response.dtype), slopes.shape[1] // response.shape[1]
+    # P Aᴴ Σ⁻¹ A P, by the inversion lemma, which leaves only a small matrix to invert.
+    reach = gram(adjoint(matmul(response, root)))
+    noise = scene.noise * identity_like(reach)
+    passed = identity_like(reach) - scene.noise * invert_positive(reach + noise)
+    weights = jnp.tile(matmul(root, times_adjoint(passed, root)), (angles, angles))
+    return diagonal(invert_positive(2 / scene.noise * inner(gram(adjoint(slopes)), weights)))
+
+
+def _with_known_correlation(scene: _Scene, response: Array, slopes: Array) -> Array:
+    """The variances from one snapshot, from the information on the angles, powers and noise."""
+    root, places = scene.source_root.astype(response.dtype), response.shape[1]
+    signal = matmul(response, root)
+    covariance = gram(signal) + scene.noise * identity_like(signal)
+    whitener = follow_whitener(cholesky_whitener(covariance), covariance).matrix
+    columns = response, slopes, times_adjoint(signal, root)
+    atoms, slopes, partners = (matmul(whitener, x)[None] for x in columns)
+    # `derivatives` lists each source's angles together.
+    by_source = np.arange(slopes.shape[-1]).reshape(-1, places).T.ravel()
+    noise = scene.noise * gram(whitener)[None]
+    information = derivatives(atoms, partners, slopes[..., by_source], [noise], noise)[1][0]
+    variances = diagonal(invert_positive(information))
+    is_identified = jnp.all(variances * diagonal(information) * epsilon(variances) < 1e-3)
+    return jnp.where(is_identified, variances[places + 1 :][by_source.argsort()], jnp.inf)
 
 
 def angular_error(
@@ -193,17 +229,10 @@ def _angular_error(*angles: Array) -> Array:
     found = jnp.pad(found, ((0, max(0, len(truth) - len(found))), (0, 0)), constant_values=jnp.nan)
     known = ~jnp.isnan(found).any(axis=-1)
     found = jnp.where(known[:, None], found, 0)
-    apart, together = (
-        safe_sqrt(jnp.sum((truth[:, None] + sign * found) ** 2, -1)) for sign in (-1, 1)
-    )
-    arcs = 2 * jnp.arctan2(apart, together)
+    arcs = arcs_between(truth, found)
     # A constant price for a missing estimate, above that of any arc, cannot bend the matching.
-    prices = jnp.where(known, arcs**2, 10.0)
-    rows, columns = optax.assignment.hungarian_algorithm(
-        jax.lax.stop_gradient(jnp.nan_to_num(prices))
-    )
-    errors = jnp.where(known[columns], jnp.degrees(arcs[rows, columns]), jnp.nan)
-    return jnp.zeros_like(errors).at[rows].set(errors)
+    columns = match(jnp.where(known, arcs**2, 10.0))
+    return jnp.where(known[columns], jnp.degrees(arcs[np.arange(len(truth)), columns]), jnp.nan)
 
 
 def _check_scene(
@@ -211,13 +240,21 @@ def _check_scene(
     azimuth: ArrayLike,
     elevation: ArrayLike,
     power: ArrayLike,
-    *rest: ArrayLike,
+    wavelength: ArrayLike,
+    correlation: ArrayLike,
+    snr: ArrayLike,
 ) -> _Scene:
-    numbers = []
-    for name, value in zip(("wavelength", "correlation", "snr"), rest, strict=True):
-        numbers.append(as_real(name, value))
-        if numbers[-1].shape:
-            raise ValueError(f"{name} must be one number, not of shape {numbers[-1].shape}")
-    return _Scene(
-        check_positions(positions), *check_directions(azimuth, elevation, power), *numbers
+    directions = check_directions(azimuth, elevation, power)
+    wavelength, snr = as_real("wavelength", wavelength), as_real("snr", snr)
+    for name, number in ("wavelength", wavelength), ("snr", snr):
+        if number.shape:
+            raise ValueError(f"{name} must be one number, not of shape {number.shape}")
+    matrix, square = as_array("correlation", correlation), 2 * directions[0].shape
+    if matrix.shape not in ((), square):
+        raise ValueError(
+            f"correlation must be one number or have shape {square}, not {matrix.shape}"
+        )
+    matrix = (
+        cast_to(matrix, working_dtype(matrix)) if matrix.ndim else as_real("correlation", matrix)
     )
+    return _Scene(check_positions(positions), *directions, wavelength, matrix, snr)

@@ -135,6 +135,12 @@ def find_noise(scene: Scene, root: Array) -> tuple[Axes, Array]:
     return select(is_shorter(last), last.unequal.axes, last.white.axes), is_shorter(last)
 
 
+def _least_noise(scene: Scene, variances: Array) -> Array:
+    """`Scene.least_noise`, once the sensors have been whitened by these variances."""
+    mean = safe_divide(variances.sum(), jnp.sum(variances > 0, dtype=variances.dtype))
+    return scene.least_noise[0] / jnp.where(mean > 0, mean, 1)
+
+
 def _nats_each(snapshots: Array) -> Array:
     """The length of describing one real parameter."""
     return jnp.maximum(jnp.log(snapshots) / 2, 1.5)
@@ -145,7 +151,7 @@ def _analyse(scene: Scene, axes: Axes, sensors: Array, trusted: Array) -> _Analy
     # With fewer snapshots than sensors the two swap roles, and the zeros carry no information.
     count, samples = jnp.minimum(sensors, trusted), jnp.maximum(sensors, trusted)
     order = jnp.arange(len(axes.values), dtype=count.dtype)
-    least = scene.least_noise[0] * safe_divide(sensors, axes.variances.sum())
+    least = _least_noise(scene, axes.variances)
     values = jnp.maximum(axes.values, least * (1 if scene.learns_noise else 1e-3))
     is_tail = (order >= order[:, None]) & (order < count)
     means = jnp.maximum(jnp.sum(is_tail * values, axis=1) / jnp.maximum(count - order, 1), least)
@@ -228,7 +234,7 @@ def with_weak_sources(scene: Scene, root: Array, atoms: Array, axes: Axes) -> Su
         powers = explained_by(atoms, subspace.basis, rest)
         dimensions = (sensors - subspace.count).astype(powers.dtype)
         others = (abs2(rest).sum() - powers.max()) / (dimensions - 1)
-        least = scene.least_noise[0] * safe_divide(sensors, axes.variances.sum())
+        least = _least_noise(scene, axes.variances)
         ratio = jnp.maximum(powers.max() / jnp.maximum(others, least), 1)
         # The log-likelihood ratio of one variance that differs from the others.
         each = dimensions * jnp.log1p((ratio - 1) / dimensions) - jnp.log(ratio)
@@ -265,7 +271,7 @@ def signal_of(scene: Scene, root: Array, variances: Array, subspace: Subspace) -
     energy = snapshots * abs2(root - matmul(basis, adjoint(waveforms))).sum()
     is_few = has_few_snapshots(scene)
     freedom = ~is_few * (sensors - count) * (snapshots - count)
-    least = scene.least_noise[0] * safe_divide(sensors, variances.sum())
+    least = _least_noise(scene, variances)
     noise = jnp.maximum(safe_divide(energy, freedom), least)
     columns = matmul(root, waveforms) - ~is_few * noise * basis
     columns *= safe_sqrt(safe_divide(snapshots, column_sums(abs2(waveforms))))

@@ -91,15 +91,18 @@ class Evaluation(NamedTuple):
     """Of Σ."""
 
 
-def _derivatives(sources: Array, slopes: Array, terms: list, error: Array) -> tuple[Array, Array]:
+def derivatives(
+    sources: Array, partners: Array, slopes: Array, terms: list, error: Array
+) -> tuple[Array, Array]:
     """The gradient tr(D E) and the information tr(D D') of one snapshot, in each bin.
 
     All is whitened by Σ, and E = I − S. The change D of Σ is one of the ``terms`` for a power of the
-    noise. For an unknown of a source it is u vᴴ + v uᴴ, where v is that source's atom.
+    noise. For an unknown of a source it is u vᴴ + v uᴴ, where u is half its atom or a slope of that,
+    and v is its partner: its column of A P, which for uncorrelated sources of power 1 is its atom.
     """
     places = sources.shape[-1]
     u = jnp.concatenate([sources / 2, slopes], axis=-1)
-    v = jnp.concatenate([sources, jnp.repeat(sources, slopes.shape[-1] // places, -1)], axis=-1)
+    v = jnp.concatenate([partners, jnp.repeat(partners, slopes.shape[-1] // places, -1)], axis=-1)
     products = gram(adjoint(jnp.concatenate([u, v], axis=-1)))
     (uu, uv), (vu, vv) = (jnp.split(half, 2, axis=-1) for half in jnp.split(products, 2, axis=1))
     pairs = 2 * (inner(uu, vv) + inner(uv, vu))
@@ -199,7 +202,7 @@ class Likelihood:
         terms = [gram(factor.matrix * safe_sqrt(learned)[:, None])]
         terms += [] if scene.diffuse is None else [gram(field)]
         error = measured - gram(factor.whiten(problem.data))
-        gradient, information = _derivatives(sources, slopes, terms, error)
+        gradient, information = derivatives(sources, sources, slopes, terms, error)
 
         leverages = jnp.minimum(column_sums(abs2(sources)), 1 - epsilon(cost))
         ratios = leverages / (1 - leverages)
@@ -228,6 +231,10 @@ class Likelihood:
 
     def settled(self, refined: Refined) -> Refined:
         return refined
+
+    def must_shrink(self, refined: Refined) -> bool:
+        # More sources than were expected are echoes, which are best modelled though not reported.
+        return False
 
     def to_polish(self, refined: Refined) -> Model:
         loading = _LOADING * self._is_room(refined).astype(refined.model.loading.dtype)

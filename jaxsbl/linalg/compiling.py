@@ -47,7 +47,7 @@ def is_concrete(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not is_traced(leaf)
 
 
-def _direct_options() -> dict[str, Any]:
+def _direct_options(is_hasty: bool) -> dict[str, Any]:
     """Direct calls mostly wait for the compiler, whose time grows with the number of kernels."""
     if jax.default_backend() != "cpu":
         return COMPILER_OPTIONS
@@ -55,13 +55,16 @@ def _direct_options() -> dict[str, Any]:
     options = COMPILER_OPTIONS | {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
     if jax.config.read("jax_disable_most_optimizations"):
         return options
-    return options | {"xla_backend_optimization_level": 1}
+    return options | {"xla_backend_optimization_level": 0 if is_hasty else 1}
 
 
-def entry_point(function: Callable[..., R], static: str | tuple = ()) -> Callable[..., R]:
+def entry_point(
+    function: Callable[..., R], static: str | tuple = (), compiles_hastily: bool = False
+) -> Callable[..., R]:
     """``jax.jit``, with a check of memory and the settings that only a direct call can choose.
 
-    ``static`` names the arguments that are not arrays.
+    ``static`` names the arguments that are not arrays. A direct call that ``compiles_hastily`` waits
+    a third less at first on a CPU, and its elementwise work then takes several times as long.
     """
     parameters = list(inspect.signature(function).parameters)
     static_names = (static,) if isinstance(static, str) else static
@@ -81,7 +84,8 @@ def entry_point(function: Callable[..., R], static: str | tuple = ()) -> Callabl
         if not is_direct():
             return nested(settings, arrays)
         leaves, structure = jax.tree.flatten(arrays)
-        return _program(function, settings, structure, *map(jax.typeof, leaves)).run(arrays)
+        layout = structure, *map(jax.typeof, leaves)
+        return _program(function, settings, compiles_hastily, *layout).run(arrays)
 
     return call
 
@@ -99,8 +103,8 @@ def _jit(function: Callable, settings: tuple, **options: Any) -> Any:
 class _Program:
     """An entry point, for direct calls with arguments of one set of shapes and dtypes."""
 
-    def __init__(self, function: Callable, settings: tuple) -> None:
-        self.jitted = _jit(function, settings, compiler_options=_direct_options())
+    def __init__(self, function: Callable, settings: tuple, is_hasty: bool) -> None:
+        self.jitted = _jit(function, settings, compiler_options=_direct_options(is_hasty))
         self.largest: int | None = None
 
     def run(self, arrays: dict) -> Any:
@@ -113,5 +117,5 @@ class _Program:
 
 
 @lru_cache(_MOST_PROGRAMS)
-def _program(function: Callable, settings: tuple, *_layout: Hashable) -> _Program:
-    return _Program(function, settings)
+def _program(function: Callable, settings: tuple, is_hasty: bool, *_layout: Hashable) -> _Program:
+    return _Program(function, settings, is_hasty)

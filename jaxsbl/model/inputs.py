@@ -18,6 +18,7 @@ from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, SensorNoise,
 from jaxsbl.model.parts import STATIC, pytree
 from jaxsbl.model.precision import is_single
 from jaxsbl.model.priors import Prior
+from jaxsbl.model.removed_diagonal import with_diagonal
 
 
 @jax.tree_util.register_pytree_node_class
@@ -28,7 +29,8 @@ class Covariance:
     Parameters
     ----------
     matrix
-        S = Y Yᴴ / n, of shape (sensors, sensors) or (bins, sensors, sensors).
+        S = Y Yᴴ / n, of shape (sensors, sensors) or (bins, sensors, sensors). A diagonal that
+        is exactly zero counts as removed, and is rebuilt from the other entries.
     snapshots
         The number n of independent snapshots behind it, which may be traced. Only judgements of
         significance use it: estimating the noise, pruning, and counting sources.
@@ -203,10 +205,15 @@ def check_inputs(
         )
     xp: Any = jnp if is_traced(snapshots) else np
     counts = [columns, xp.min(xp.asarray(snapshots)), atoms.shape[-1] // prior.size]
+    samples, level = cast_to(samples, dtype), None if level is None else in_precision(level)
+    if is_covariance:
+        samples = with_diagonal(
+            samples, xp.asarray(counts[1], real), level if is_noise_given else None
+        )
     return Inputs(
         dictionary=atoms,
-        data=cast_to(samples, dtype),
-        noise=None if level is None else in_precision(level),
+        data=samples,
+        noise=level,
         noise_model=jax.tree.map(lambda x: in_precision(x) if _is_inexact(x) else x, model),
         prior=jax.tree.map(in_precision, prior),
         measured=np.ones(sensors, bool) if measured.sensors is None else measured.sensors,

@@ -107,8 +107,8 @@ _MESSAGES = {
         "sit on a sensor"
     ),
     Status.BAD_SCENE: (
-        "power must be finite and non-negative, correlation in [0, 1], snr a number of decibels, "
-        "and snapshots positive"
+        "power must be finite and non-negative, correlation in [0, 1] or a Hermitian positive "
+        "semidefinite matrix, snr a number of decibels, and snapshots positive"
     ),
 }
 
