@@ -4,7 +4,6 @@ A pass finds the noise and the signal subspace, and then the sources. If what th
 snapshots has impulses, further passes weight each snapshot down by its residual.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -27,6 +26,7 @@ from jaxsbl.linalg import (
     gram,
     loop_until_stopped,
     matmul,
+    matvec,
     safe_divide,
     sequential_on_cpu,
 )
@@ -57,7 +57,7 @@ class _Pass(NamedTuple):
 
 def correlated_sources(scene: Scene, places: int) -> Sources:
     """The significant sources, of which there are at most ``places``."""
-    return _follow(scene, sequential_on_cpu(partial(_search, places=places))(scene))
+    return _follow(scene, sequential_on_cpu(partial(_search, places=places))(scene))[0]
 
 
 def _search(scene: Scene, places: int) -> _Pass:
@@ -128,8 +128,8 @@ def _sources(method: LeastSquares, root: Array, refined: Refined) -> Sources:
 
     inflated = here.variances + _PHASE_EXCESS * model.is_misfitted * (here.variances - signal.noise)
     trust = safe_divide(jnp.sum(signal.powers / inflated), jnp.sum(signal.powers / here.variances))
-    is_crowded = method.is_unexplained(refined) & (signal.count > 1)
-    is_crowded |= (signal.count >= signal.sensors - 1) & (model.size != signal.count)
+    is_crowded = method.is_unexplained(refined) & (signal.rank > 1)
+    is_crowded |= (signal.rank >= signal.sensors - 1) & (model.size != signal.rank)
     return Sources(
         coordinates=model.coordinates,
         present=model.is_source,
@@ -143,40 +143,52 @@ def _sources(method: LeastSquares, root: Array, refined: Refined) -> Sources:
 
 
 @jax.custom_jvp
-def _follow(scene: Scene, found: _Pass) -> Sources:
-    """The sources, with the derivative of the equations that they and the noise solve."""
-    return found.sources
+def _follow(scene: Scene, found: _Pass) -> tuple[Sources, tuple[Array, Array]]:
+    """The sources and the unknowns behind them, with the derivative of the equations they solve."""
+    return found.sources, (found.choices.model.coordinates, found.variances)
 
 
 @_follow.defjvp
-def _follow_jvp(primals: tuple, tangents: tuple) -> tuple[Sources, Sources]:
-    found = primals[1]
-    start, unravel = ravel_pytree((found.choices.model.coordinates, found.variances))
+def _follow_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (scene, found), (sources, unknowns) = primals, _follow(*primals)
+    flat, unravel = ravel_pytree(unknowns)
 
-    def tangent_solve(linear: Callable, right: Array) -> Array:
-        matrix = lax.stop_gradient(jax.jacfwd(linear)(jnp.zeros_like(start)))
-        return lax.custom_linear_solve(
-            linear,
-            right,
-            lambda _, vector: solve_where_determined(matrix, vector),
-            lambda _, vector: solve_where_determined(matrix.T, vector),
-        )
+    def repeat(scene: Scene, flat: Array) -> tuple[Array, tuple]:
+        equations, repeated = _repeat_pass(scene, found, *unravel(flat))
+        return equations, _moving(repeated)
 
-    def sources_of(scene: Scene) -> Sources:
-        def equations(unknowns: Array) -> Array:
-            return _repeat_pass(scene, found, *unravel(unknowns))[0]
+    jacobian, carried = jax.jacfwd(repeat, argnums=1)(scene, flat)
+    push, direct = jax.jvp(partial(repeat, flat=flat), (scene,), tangents[:1])[1]
+    change = lax.custom_linear_solve(
+        partial(matvec, jacobian),
+        -push,
+        lambda _, right: solve_where_determined(jacobian, right),
+        lambda _, right: solve_where_determined(jacobian.T, right),
+    )
+    parts = (
+        own + jnp.sum(each * change, axis=-1) for own, each in zip(direct, carried, strict=True)
+    )
+    coordinates, real, imaginary, information, noise = parts
+    moved = tangents[1].sources._replace(
+        coordinates=coordinates,
+        covariance=lax.complex(real, imaginary),
+        information=information,
+        noise=noise,
+    )
+    return (sources, unknowns), (moved, unravel(change))
 
-        solution = lax.custom_root(equations, start, lambda _, first: first, tangent_solve)
-        return _repeat_pass(scene, found, *unravel(solution))[1]
 
-    return jax.jvp(sources_of, primals[:1], tangents[:1])
+def _moving(sources: Sources) -> tuple[Array, ...]:
+    """The fields that have derivatives, as real arrays."""
+    covariance = sources.covariance.real, sources.covariance.imag
+    return sources.coordinates, *covariance, sources.information, sources.noise
 
 
 @jax.jit
 def _repeat_pass(
     scene: Scene, found: _Pass, coordinates: Array, variances: Array
 ) -> tuple[Array, Sources]:
-    """With the same choices, at the given unknowns: what is 0 at their solution, and the sources."""
+    """With the same choices, at given unknowns: what is 0 at their solution, and the sources."""
     choices = found.choices
     model = choices.model._replace(coordinates=coordinates)
     variances = jnp.where(choices.is_unequal & (found.variances > 0), variances, found.variances)

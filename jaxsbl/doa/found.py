@@ -1,6 +1,7 @@
 """The result of a search for sources."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -48,7 +49,7 @@ class Found:
     distance
         From the origin. It is infinite unless it was searched.
     azimuth_error, elevation_error, distance_error
-        Standard errors, which include the misfit of the array's response. One of 0 was not searched.
+        Standard errors, which allow for a response that is a little wrong; 0 if not searched.
     covariance
         E[s sᴴ] of the sources' amplitudes, whose diagonal is ``power``. It is diagonal where they
         had to be taken as uncorrelated: over several bins, and when they outnumber the sensors.
@@ -149,25 +150,28 @@ def report(
         directions = unit_vectors(place[0][order], place[1][order])
         order = order[_follow(directions, present[order], earlier, region)]
     present = present[order] & ~is_invalid(status)
-    rows = jnp.stack([*place, *errors, sources.power])[:, order]
-    covariance = sources.covariance[order][:, order]
-    rows, parts, noise = trusted_if(
-        (rows, jnp.stack([covariance.real, covariance.imag]), sources.noise), status == 0, status
-    )
-    rows = jnp.where(present, rows, jnp.nan)
-    azimuth, elevation, distance, azimuth_error, elevation_error, distance_error, power = rows
+    trusted = partial(trusted_if, trusted=status == 0, status=status)
+
+    def listed(values: Array) -> Array:
+        # Each field is guarded apart, so that the derivatives of those not used are never compiled.
+        return jnp.where(present, trusted(values[..., order]), jnp.nan)
+
+    azimuth, elevation, distance = listed(jnp.stack(place))
+    azimuth_error, elevation_error, distance_error = listed(errors)
+    covariance = sources.covariance[order]
+    covariance = jax.lax.complex(*listed(jnp.stack([covariance.real, covariance.imag])))
     return Found(
         azimuth=azimuth,
         elevation=elevation,
-        power=power,
+        power=listed(sources.power),
         count=present.sum(),
-        noise=jnp.where(is_invalid(status), jnp.nan, noise),
+        noise=jnp.where(is_invalid(status), jnp.nan, trusted(sources.noise)),
         status=status,
         distance=distance,
         azimuth_error=azimuth_error,
         elevation_error=elevation_error,
         distance_error=distance_error,
-        covariance=jnp.where(present & present[:, None], jax.lax.complex(*parts), jnp.nan),
+        covariance=jnp.where(present[:, None], covariance, jnp.nan),
         set_aside=sources.set_aside,
     )
 

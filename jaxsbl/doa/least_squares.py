@@ -93,7 +93,7 @@ class Evaluation(NamedTuple):
     variances: Array
     """Of each column's entries."""
     noise: Array
-    """The variance of the columns that are not misfitted."""
+    """The variance of the residuals that are not misfitted, for a signal with no ``freedom``."""
     strengths: Array
     """The rise in cost from emptying each place, with the others held."""
     is_cancelling: Array
@@ -109,6 +109,14 @@ class _Pool(NamedTuple):
     energy: Array
     """Of the residuals of the columns that are not misfitted."""
     freedom: Array
+
+
+class _Weighing(NamedTuple):
+    cost: Array
+    whitener: Array
+    energies: Array
+    variances: Array
+    pool: _Pool
 
 
 @pytree
@@ -127,7 +135,7 @@ class LeastSquares:
 
     @property
     def _is_column(self) -> Array:
-        return jnp.arange(self.signal.columns.shape[1]) < self.signal.count
+        return jnp.arange(self.signal.columns.shape[1]) < self.signal.rank
 
     def _scaled(self, responses: Array) -> Array:
         """Responses of shape (sensors, any), in the units of the signal."""
@@ -136,7 +144,7 @@ class LeastSquares:
     def _freedom(self, model: Model) -> Array:
         """The complex numbers that are left in each column's residual."""
         coordinates = model.is_source.sum() * self.scene.region.dimensions
-        sharing = jnp.where(model.is_misfitted.any(), model.is_misfitted.sum(), self.signal.count)
+        sharing = jnp.where(model.is_misfitted.any(), model.is_misfitted.sum(), self.signal.rank)
         spent = model.size + coordinates / 2 / jnp.maximum(sharing, 1)
         return jnp.maximum(self.signal.sensors - spent.astype(self.signal.noise.dtype), 0.25)
 
@@ -147,59 +155,65 @@ class LeastSquares:
         held = signal.noise * jnp.where(signal.freedom == 0, freedom, signal.freedom)
         return _Pool(held, jnp.sum(is_pooled * energies), freedom)
 
-    @partial(jax.jit, inline=True)
-    def evaluate(self, model: Model) -> Evaluation:
-        """The best amplitudes and variances at the model's coordinates."""
-        signal, axes = self.signal, model.coordinates.shape[1]
-        sensors = len(signal.scales)
+    def _atoms_and_slopes(self, model: Model) -> tuple[Array, Array]:
+        """Those of an empty place are zeros, and so are the slopes of one that holds a sensor."""
+        sensors = len(self.signal.scales)
         waves = self.scene.manifold.with_slopes(model.coordinates)[0] * model.is_source[:, None]
         waves = waves.at[..., 0].add(jnp.arange(sensors)[:, None] == model.holds)
         waves = self._scaled(waves.reshape(sensors, -1)).reshape(waves.shape)
-        atoms, slopes = waves[..., 0], waves[..., 1:].reshape(sensors, -1)
+        return waves[..., 0], waves[..., 1:].reshape(sensors, -1)
 
+    def _weigh(self, model: Model, residual: Array) -> _Weighing:
+        """The most likely covariance between the columns of a residual."""
+        floor, freedom = self.signal.noise, self._freedom(model)
+        energies = column_sums(abs2(residual))
+        pool, own = self._pool(model, energies), energies / freedom + floor
+        noise = safe_divide(pool.held + pool.energy, pool.freedom)
+        variances = jnp.where(model.is_misfitted | (noise == 0), own, noise)
+        # With the full covariance of the misfit, each source of a partial model settles on a true
+        # one. With its diagonal, they would settle on compromises between several.
+        is_shared = model.is_partial & model.is_misfitted & model.is_misfitted[:, None]
+        shared = _CORRELATION * is_shared * gram(adjoint(residual)) / freedom
+        covariance = jnp.where(np.eye(len(own), dtype=bool), variances, shared) / floor
+        whitener, log_det = follow_whitener(cholesky_whitener(covariance), covariance)
+        of_misfit = log_det - jnp.sum(~model.is_misfitted * jnp.log(variances / floor))
+        cost = freedom * of_misfit + pool.freedom * jnp.log1p(safe_divide(pool.energy, pool.held))
+        return _Weighing(cost, whitener * lax.rsqrt(floor), energies, variances, pool)
+
+    @partial(jax.jit, inline=True)
+    def evaluate(self, model: Model) -> Evaluation:
+        """The best amplitudes and variances at the model's coordinates."""
+        columns, axes = self.signal.columns, model.coordinates.shape[1]
+        atoms, slopes = self._atoms_and_slopes(model)
         overlap = gram(adjoint(atoms))
         norms = diagonal(overlap)
         overlap += jnp.where(norms > 0, 4 * epsilon(norms) * norms, 1) * identity_like(overlap)
         to_amplitudes = adjoint(follow_whitener(cholesky_whitener(overlap), overlap).matrix)
         basis = matmul(atoms, to_amplitudes)
-        amplitudes = matmul(to_amplitudes, matmul(adjoint(basis), signal.columns))
+        amplitudes = matmul(to_amplitudes, matmul(adjoint(basis), columns))
         # Projecting twice removes what rounding leaves of a strong source.
-        both = outside(basis, outside(basis, jnp.concatenate([signal.columns, slopes], axis=1)))
-        residual, slopes = jnp.split(both, signal.columns.shape[1:], axis=1)
+        both = outside(basis, outside(basis, jnp.concatenate([columns, slopes], axis=1)))
+        residual, slopes = jnp.split(both, columns.shape[1:], axis=1)
 
-        freedom, energies = self._freedom(model), column_sums(abs2(residual))
-        pool, own = self._pool(model, energies), energies / freedom + signal.noise
-        noise = safe_divide(pool.held + pool.energy, pool.freedom)
-        variances = jnp.where(model.is_misfitted | (noise == 0), own, noise)
-        cost = pool.freedom * jnp.log1p(safe_divide(pool.energy, pool.held))
-        # With the full covariance of the misfit, each source of a partial model settles on a true one.
-        # With its diagonal, they would settle on compromises between several.
-        is_shared = model.is_partial & model.is_misfitted & model.is_misfitted[:, None]
-        shared = _CORRELATION * is_shared * gram(adjoint(residual)) / freedom
-        covariance = jnp.where(np.eye(len(own), dtype=bool), variances, shared)
-        covariance /= signal.noise
-        weights, log_det = follow_whitener(cholesky_whitener(covariance), covariance)
-        pooled = jnp.sum(~model.is_misfitted * jnp.log(variances / signal.noise))
-        cost += freedom * (log_det - pooled)
-        cancelled = jnp.sum(safe_sqrt(signal.powers * energies) / variances)
-
-        both = times_adjoint(jnp.concatenate([residual, amplitudes]), weights)
-        whitened, weighted = jnp.split(both * lax.rsqrt(signal.noise), [sensors])
-        weighted, pull = jnp.repeat(weighted, axes, axis=0), matmul(adjoint(slopes), whitened)
+        cost, whitener, energies, variances, pool = self._weigh(model, residual)
+        both = times_adjoint(jnp.concatenate([residual, amplitudes]), whitener)
+        residual, weighted = jnp.split(both, [len(columns)])
+        for_slopes = jnp.repeat(weighted, axes, axis=0)
+        cancelled = jnp.sum(safe_sqrt(self.signal.powers * energies) / variances)
         shares = inner(overlap, gram(amplitudes))
         apart = diagonal(shares) + diagonal(shares)[:, None]
         return Evaluation(
             cost=cost,
             rounding=8 * epsilon(cost) * (cost + cancelled),
-            gradient=-2 * inner(pull, weighted).sum(axis=1),
-            information=2 * inner(gram(adjoint(slopes)), gram(weighted)),
+            gradient=-2 * inner(matmul(adjoint(slopes), residual), for_slopes).sum(axis=1),
+            information=2 * inner(gram(adjoint(slopes)), gram(for_slopes)),
             basis=basis,
             to_amplitudes=to_amplitudes,
-            residual=whitened,
+            residual=residual,
             energies=energies,
             variances=variances,
             noise=safe_divide(pool.energy, pool.freedom),
-            strengths=abs2(weighted[::axes]).sum(axis=1) / abs2(to_amplitudes).sum(axis=1),
+            strengths=abs2(weighted).sum(axis=1) / abs2(to_amplitudes).sum(axis=1),
             is_cancelling=jnp.any(apart + 2 * shares < _CANCELLED * apart, axis=1),
         )
 
@@ -215,7 +229,7 @@ class LeastSquares:
         signal, model, energies = self.signal, refined.model, refined.evaluation.energies
         freedom = self._freedom(model._replace(is_misfitted=model.is_misfitted & False))
         # With few snapshots the columns are sorted by size, and so those of noise differ too.
-        sorted_among = jnp.where(has_few_snapshots(self.scene), signal.count, 0)
+        sorted_among = jnp.where(has_few_snapshots(self.scene), signal.rank, 0)
         allowed = (1 + (_SPREAD + jnp.sqrt(sorted_among)) / jnp.sqrt(freedom)) ** 2
         is_smaller = self._is_column & (energies <= energies[:, None])
         levels = signal.noise * signal.freedom + jnp.sum(is_smaller * energies, axis=1)
@@ -236,7 +250,7 @@ class LeastSquares:
         """
         model, added = larger.model, larger.model.size - smaller.model.size
         after, before = larger.evaluation.energies, smaller.evaluation.energies
-        # A misfit is judged by its own variance even if the larger model removes it, unless it can be
+        # A misfit is judged by its own variance even if the larger model removes it, unless it is
         # neither the array's error nor a column that so many sources explain by chance.
         is_clean = ~self.is_unexplained(larger) & (2 * model.size <= self.signal.sensors + 2)
         is_source = is_clean & (before > _ARRAY_ERROR * self.signal.powers)
@@ -249,7 +263,7 @@ class LeastSquares:
         # There is a ratio for each misfitted column, and last one for the pool.
         logs = jnp.append(own, jnp.log1p(fall))
         left = jnp.append(jnp.full_like(own, freedom), pool.freedom)
-        pooled = self.signal.count - is_misfitted.sum()
+        pooled = self.signal.rank - is_misfitted.sum()
         removed = added * jnp.append(is_misfitted, pooled).astype(own.dtype)
         left = jnp.maximum(left - 0.5, left / 2)
         means, variances = jnp.log1p(removed / left), removed / left / (left + removed)
@@ -267,7 +281,7 @@ class LeastSquares:
 
     def prospect(self, refined: Refined) -> Prospect:
         signal, model, size = self.signal, refined.model, refined.model.size + 1
-        left = signal.count * (signal.sensors - size) - size * self.scene.region.dimensions / 2
+        left = signal.rank * (signal.sensors - size) - size * self.scene.region.dimensions / 2
         is_overdetermined = left >= jnp.where(signal.freedom == 0, 1, 0.5)
         return Prospect(
             has_room=(size <= len(model.holds)) & is_overdetermined,
@@ -286,7 +300,7 @@ class LeastSquares:
         return model._replace(
             coordinates=jnp.where(is_new[:, None], grid[best % len(grid)], model.coordinates),
             holds=jnp.where(is_new, holds, model.holds),
-            is_partial=self.is_unexplained(refined) & (model.size + 1 < self.signal.count),
+            is_partial=self.is_unexplained(refined) & (model.size + 1 < self.signal.rank),
         )
 
     def to_polish(self, refined: Refined) -> Model:

@@ -52,8 +52,8 @@ def locate(
         A range (low, high) of distances from the origin to search too. ``high`` may be infinite.
     manifold
         The array's response, in place of `steering`'s: a JAX function of one azimuth, one elevation
-        and, if that is searched, one distance. It gives an array of shape (sensors,), with a leading
-        bins axis if ``wavelength`` has one. ``positions`` then only choose the region and the grid.
+        and, if that is searched, one distance. It gives an array of shape (sensors,), with a
+        leading bins axis if ``wavelength`` has one. ``positions`` then only choose the grid.
     init
         The result for an earlier block of data. Each source then has the place of the nearest
         earlier one, the place of a source that has gone is NaN, and a new one takes a free place.

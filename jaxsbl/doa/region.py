@@ -100,8 +100,8 @@ class Region:
         if self.near is None:
             return angles
         ranges = np.arcsin(2 * (np.arange(self.ranges) + 0.5) / self.ranges - 1)
-        ranges = jnp.asarray(np.repeat(ranges, self.points), angles.dtype)
-        return jnp.column_stack([jnp.tile(angles, (self.ranges, 1)), ranges])
+        column = np.repeat(ranges, self.points).astype(angles.dtype)
+        return jnp.column_stack([jnp.tile(angles, (self.ranges, 1)), column])
 
     @property
     def angles(self) -> Array:
@@ -173,8 +173,9 @@ def search_region(
             ranges = 2 + math.ceil(_RANGES_PER_WAVELENGTH * bulge)
     if points * ranges * len(positions) * np.size(wavelengths) > _MOST_ENTRIES:
         raise ValueError(
-            f"a grid of {points * ranges:,} points is too large for {len(positions)} sensors: narrow "
-            "azimuth, elevation or distance, and check that positions and wavelength are in one unit"
+            f"a grid of {points * ranges:,} points is too large for {len(positions)} sensors: "
+            "narrow azimuth, elevation or distance, and check that positions and wavelength are in "
+            "one unit"
         )
     return Region(centre, reach, mirror, beam, int(points), free, near, ranges)
 

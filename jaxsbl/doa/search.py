@@ -84,52 +84,45 @@ def search(
     blur: Any = None,
 ) -> Found:
     """Find the sources. Only the bins of a recording have a ``blur``: see `Scene`."""
-    for name, count in ("sources", sources), ("max_sources", max_sources):
-        if count is not None and not (
-            isinstance(count, Integral) and 0 < count <= manifold.region.points - _SPARE
+    for name, number in ("sources", sources), ("max_sources", max_sources):
+        if number is not None and not (
+            isinstance(number, Integral) and 0 < number <= manifold.region.points - _SPARE
         ):
             raise ValueError(
-                f"{name} must be a positive integer below the grid's size, not {count!r}"
+                f"{name} must be a positive integer below the grid's size, not {number!r}"
             )
-    positions = keep(manifold.positions, None if is_traced(inputs.measured) else inputs.measured, 0)
-    sensors = len(positions)
     usual = min(math.comb(len(manifold.positions), 2), max(12, len(manifold.positions) // 2))
     length = int(sources or max_sources or usual)
     earlier = None if init is None else _check_init(init, length)
+    positions = keep(manifold.positions, None if is_traced(inputs.measured) else inputs.measured, 0)
     if manifold.function is None:
         warn_if_ambiguous(manifold.region, positions, manifold.wavelengths)
 
     arrays = with_padded_snapshots(inputs), manifold, earlier, blur, np.int32(sources or 0)
     is_one_bin = len(manifold.wavelengths) == 1 and blur is None
     places = max(length, usual if is_one_bin else 0) + _SPARE
+    # From this number of sources, only the uncorrelated model can place them all.
+    crowd = len(positions) - 1
+    may_crowd = (sources or crowd) >= crowd and not _is_uniform_line(manifold, positions)
     with stop_flag() as stop:
-
-        def run(may_correlate: bool, is_wanted: Any = np.True_) -> tuple[Found, Array, Array]:
-            program = _correlated if may_correlate else _uncorrelated
-            return program(*arrays, stop, is_wanted, may_correlate, length, places)
-
-        few, _, is_crowded = run(is_one_bin)
-        is_resolved = manifold.function is not None or _lags(positions) >= sensors
-        if not (is_one_bin and is_resolved and (sources or sensors) >= sensors - 1):
-            return few
+        if not is_one_bin:
+            return _uncorrelated(*arrays, stop, np.True_, False, length, places)[0]
+        few, _, is_crowded = _correlated(*arrays, stop, np.True_, True, length, places)
         # A direct call compiles the second model only if the data turns out to need it.
-        if is_direct() and not is_crowded:
+        if not may_crowd or (is_direct() and not is_crowded):
             return few
-        many, count, _ = run(False, is_crowded)
+        many, count, _ = _uncorrelated(*arrays, stop, is_crowded, False, length, places)
     if is_direct():
-        return many if int(count) >= sensors - 1 else few
-    return select(count >= sensors - 1, many, few)
+        return many if int(count) >= crowd else few
+    return select(count >= crowd, many, few)
 
 
-def _lags(positions: Any) -> int:
-    """The number of different baselines, which bounds that of uncorrelated sources."""
-    pairs = math.comb(len(positions), 2)
-    if is_traced(positions):
-        return pairs
-    # Each sensor after the first of a uniform line repeats one step.
+def _is_uniform_line(manifold: Manifold, positions: Any) -> bool:
+    """Whether the array has too few different baselines to place more sources than sensors."""
+    if manifold.function is not None or is_traced(positions):
+        return False
     steps = np.diff(positions[np.argsort(positions[:, np.ptp(positions, axis=0).argmax()])], axis=0)
-    is_uniform = np.abs(steps - steps[0]).max() < 1e-3 * np.abs(steps).max()
-    return len(steps) if is_uniform else pairs
+    return np.abs(steps - steps[0]).max() < 1e-3 * np.abs(steps).max()
 
 
 def _check_init(init: Found, length: int) -> Any:

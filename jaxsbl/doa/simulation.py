@@ -144,8 +144,8 @@ def cramer_rao(
 ) -> Array:
     """The stochastic Cramér-Rao bound on each source's RMS `angular_error`, in degrees.
 
-    The arguments are `simulate`'s. The sources' covariance and the noise count as unknown. So do the
-    elevations, if given; otherwise they are known to be 0, as they must be for a line array.
+    The arguments are `simulate`'s. The sources' covariance and the noise count as unknown. So do
+    the elevations, if given; otherwise they are known to be 0, as they must be for a line array.
 
     With at least as many sources as sensors, only their powers count as unknown, and their
     correlation as known. The bound is infinite if the array cannot identify so many.
@@ -257,4 +257,5 @@ def _check_scene(
     matrix = (
         cast_to(matrix, working_dtype(matrix)) if matrix.ndim else as_real("correlation", matrix)
     )
-    return _Scene(check_positions(positions), *directions, wavelength, matrix, snr)
+    azimuth, elevation, power = directions
+    return _Scene(check_positions(positions), azimuth, elevation, power, wavelength, matrix, snr)

@@ -36,7 +36,7 @@ class Spectra(NamedTuple):
 
 
 def bin_coherences(signal: Any, measured: Any, frame: int, bins: np.ndarray) -> Spectra:
-    """Of a signal of shape (sensors, samples), in the given bins of Hann frames that overlap by half.
+    """Of a signal of shape (sensors, samples), in some bins of Hann frames that overlap by half.
 
     Scaling each channel in each bin removes any difference between the sensors' gains.
     """

@@ -52,8 +52,8 @@ class Axes(NamedTuple):
 
 class Signal(NamedTuple):
     columns: Array
-    """Of shape (sensors, most columns), and 0 past ``count``."""
-    count: Array
+    """Of shape (sensors, most columns), and 0 past ``rank``."""
+    rank: Array
     noise: Array
     """The variance of each entry."""
     freedom: Array
@@ -158,7 +158,9 @@ def _analyse(scene: Scene, axes: Axes, sensors: Array, trusted: Array) -> _Analy
     modelled = jnp.where(is_tail, means[:, None], values)
     costs = jnp.sum(jnp.log(modelled) + values / modelled, axis=1, where=order < count)
     costs += jnp.log(jnp.where(axes.variances > 0, axes.variances, 1)).sum()
-    lengths = samples * costs + order * (2 * count - order) * _nats_each(samples)
+    # With about as many snapshots as sensors, the least eigenvalue is often near 0 by chance.
+    each = _nats_each(samples) + 0.8 * (count / samples) ** 4
+    lengths = samples * costs + order * (2 * count - order) * each
     lengths = jnp.where(order < jnp.maximum(count, 1), lengths, jnp.inf)
     return _Analysis(axes._replace(rank=lengths.argmin().astype(jnp.int32)), lengths.min())
 
@@ -202,14 +204,14 @@ class Subspace(NamedTuple):
     """Orthonormal columns that span the signal, and then zeros."""
 
     basis: Array
-    count: Array
+    rank: Array
     points: Array
     """For each column that is not an eigenvector, the grid point that gave it."""
 
     def extended(self, atoms: Array, point: Array) -> "Subspace":
         vector = outside(self.basis, atoms[:, point, None])[:, 0]
-        basis = self.basis.at[:, self.count].set(safe_divide(vector, safe_sqrt(abs2(vector).sum())))
-        return Subspace(basis, self.count + 1, self.points.at[self.count].set(point))
+        basis = self.basis.at[:, self.rank].set(safe_divide(vector, safe_sqrt(abs2(vector).sum())))
+        return Subspace(basis, self.rank + 1, self.points.at[self.rank].set(point))
 
 
 def eigenvectors(scene: Scene, axes: Axes) -> Subspace:
@@ -232,16 +234,16 @@ def with_weak_sources(scene: Scene, root: Array, atoms: Array, axes: Axes) -> Su
         subspace = state[0]
         rest = outside(subspace.basis, root)
         powers = explained_by(atoms, subspace.basis, rest)
-        dimensions = (sensors - subspace.count).astype(powers.dtype)
+        dimensions = (sensors - subspace.rank).astype(powers.dtype)
         others = (abs2(rest).sum() - powers.max()) / (dimensions - 1)
         least = _least_noise(scene, axes.variances)
         ratio = jnp.maximum(powers.max() / jnp.maximum(others, least), 1)
         # The log-likelihood ratio of one variance that differs from the others.
         each = dimensions * jnp.log1p((ratio - 1) / dimensions) - jnp.log(ratio)
-        is_expected = subspace.count < scene.expected
-        gain = (snapshots - subspace.count) * each
+        is_expected = subspace.rank < scene.expected
+        gain = (snapshots - subspace.rank) * each
         is_source = gain > price(scene.region, ratio, is_expected)
-        is_source &= (dimensions > 1) & (subspace.count < root.shape[1] - 1)
+        is_source &= (dimensions > 1) & (subspace.rank < root.shape[1] - 1)
         extended = subspace.extended(atoms, powers.argmax().astype(jnp.int32))
         return select(is_source, extended, subspace), is_source
 
@@ -253,7 +255,7 @@ def rebuilt(scene: Scene, atoms: Array, axes: Axes, found: Subspace) -> Subspace
     """A subspace with the same grid points, as a function that can be differentiated."""
 
     def extend(place: Array, subspace: Subspace) -> Subspace:
-        is_next = (place == subspace.count) & (place < found.count)
+        is_next = (place == subspace.rank) & (place < found.rank)
         return select(is_next, subspace.extended(atoms, found.points[place]), subspace)
 
     return lax.fori_loop(0, len(found.points), extend, eigenvectors(scene, axes))
@@ -266,7 +268,7 @@ def signal_of(scene: Scene, root: Array, variances: Array, subspace: Subspace) -
     noise's own part in that. Least squares on them is as accurate as maximum likelihood.
     """
     snapshots, basis = scene.problem.snapshots, subspace.basis
-    sensors, count = jnp.sum(variances > 0, dtype=snapshots.dtype), subspace.count
+    sensors, count = jnp.sum(variances > 0, dtype=snapshots.dtype), subspace.rank
     waveforms = matmul(adjoint(root), basis)
     energy = snapshots * abs2(root - matmul(basis, adjoint(waveforms))).sum()
     is_few = has_few_snapshots(scene)

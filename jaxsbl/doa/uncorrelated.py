@@ -96,9 +96,9 @@ def derivatives(
 ) -> tuple[Array, Array]:
     """The gradient tr(D E) and the information tr(D D') of one snapshot, in each bin.
 
-    All is whitened by Σ, and E = I − S. The change D of Σ is one of the ``terms`` for a power of the
-    noise. For an unknown of a source it is u vᴴ + v uᴴ, where u is half its atom or a slope of that,
-    and v is its partner: its column of A P, which for uncorrelated sources of power 1 is its atom.
+    All is whitened by Σ, and E = I − S. The change D of Σ is one of the ``terms`` for a power of
+    the noise. For an unknown of a source it is u vᴴ + v uᴴ, where u is half its atom or a slope of
+    that. Its partner v is its column of A P: for uncorrelated sources of power 1, its own atom.
     """
     places = sources.shape[-1]
     u = jnp.concatenate([sources / 2, slopes], axis=-1)
@@ -208,9 +208,15 @@ class Likelihood:
         ratios = leverages / (1 - leverages)
         cancelled = jnp.sqrt(jnp.sum(problem.power / parameters.noise))
         rounding = 4 * epsilon(cost) * (jnp.abs(cost) + problem.measured.size + 2 * cancelled)
-        in_nats = (cost, rounding, gradient, information, abs2(error).sum() / 2)
-        strengths = (ratios - jnp.log1p(ratios)).sum(axis=0)
-        return Evaluation(*(problem.snapshots * x for x in in_nats), strengths, factor.matrix)
+        return Evaluation(
+            cost=problem.snapshots * cost,
+            rounding=problem.snapshots * rounding,
+            gradient=problem.snapshots * gradient,
+            information=problem.snapshots * information,
+            misfit=problem.snapshots * abs2(error).sum() / 2,
+            strengths=(ratios - jnp.log1p(ratios)).sum(axis=0),
+            whitener=factor.matrix,
+        )
 
     def step(self, model: Model, here: Evaluation, damping: Array) -> tuple[Model, Array]:
         """Fisher's scoring."""

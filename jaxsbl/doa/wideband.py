@@ -16,7 +16,7 @@ from jaxsbl.doa.region import Limits, search_region
 from jaxsbl.doa.search import check_data, check_geometry, check_spread, search
 from jaxsbl.doa.spectra import bin_coherences, blur_of
 from jaxsbl.linalg import is_traced
-from jaxsbl.model.arrays import as_given, is_complex
+from jaxsbl.model.arrays import as_given
 from jaxsbl.model.masks import keep, unmasked_along
 from jaxsbl.model.precision import picks_precision
 from jaxsbl.model.status import report_if_direct
@@ -45,8 +45,8 @@ def locate_wideband(
 ) -> Found:
     """`locate` on a recording, for sources that each have their own spectrum, in a room or not.
 
-    Each channel is scaled to unit power in each frequency bin. So ``power`` is a source's mean share
-    of a bin's power, and ``noise`` the share of each bin's noise and reverberation.
+    Each channel is scaled to unit power in each frequency bin. So ``power`` is a source's mean
+    share of a bin's power, and ``noise`` the share of each bin's noise and reverberation.
 
     Parameters
     ----------
@@ -76,7 +76,7 @@ def locate_wideband(
         raise ValueError(
             "sample_rate, speed and carrier must be numbers that are not negative, and band a pair"
         )
-    lowest = max(-sample_rate / 2, -carrier) if is_complex(samples) and carrier else 0
+    lowest = max(-sample_rate / 2, -carrier) if np.iscomplexobj(samples) and carrier else 0
     if not lowest <= band[0] < band[1] <= sample_rate / 2:
         raise ValueError(
             f"band must ascend within [{lowest:g}, {sample_rate / 2:g}] Hz"
@@ -85,9 +85,9 @@ def locate_wideband(
 
     if frame is None:
         frame = min(_usual_frame(sample_rate, band, used, speed), samples.shape[1] // 4)
-    if not isinstance(frame, Integral) or not 4 <= frame <= samples.shape[1]:
+    if not isinstance(frame, Integral) or not 4 <= int(frame) <= samples.shape[1]:
         raise ValueError(f"frames of {frame!r} do not fit a signal of shape {samples.shape}")
-    offsets = np.fft.fftfreq(frame, 1 / sample_rate)
+    offsets = np.fft.fftfreq(int(frame), 1 / sample_rate)
     is_inside = (band[0] <= offsets) & (offsets <= band[1]) & (2 * np.abs(offsets) < sample_rate)
     (bins,) = np.nonzero(is_inside & (offsets != 0) & (carrier + offsets > 0))
     if not len(bins):

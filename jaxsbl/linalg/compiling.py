@@ -63,8 +63,8 @@ def entry_point(
 ) -> Callable[..., R]:
     """``jax.jit``, with a check of memory and the settings that only a direct call can choose.
 
-    ``static`` names the arguments that are not arrays. A direct call that ``compiles_hastily`` waits
-    a third less at first on a CPU, and its elementwise work then takes several times as long.
+    ``static`` names the arguments that are not arrays. A direct call that ``compiles_hastily``
+    waits a third less at first on a CPU, and its elementwise work then takes several times as long.
     """
     parameters = list(inspect.signature(function).parameters)
     static_names = (static,) if isinstance(static, str) else static

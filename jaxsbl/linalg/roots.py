@@ -210,7 +210,7 @@ def _basis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def follow_axes(axes: tuple[Array, Array], matrix: Array) -> tuple[Array, Array]:
-    """Eigenvalues and vectors of ``matrix``, with derivatives that hold where those are distinct."""
+    """Eigenvalues and vectors of ``matrix``, with derivatives that hold for distinct ones."""
     return axes
 
 

@@ -1,4 +1,4 @@
-"""A covariance whose diagonal was set to zero, as in wind tunnels to remove each sensor's own noise.
+"""A covariance whose diagonal was set to zero, as wind-tunnel users do to remove self-noise.
 
 The diagonal is rebuilt from the other entries: that of the matrix of low rank which fits them, plus
 the white noise that would scatter them as much as they do about that matrix.
