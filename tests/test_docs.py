@@ -24,7 +24,7 @@ def test_examples_run(page, rng, helmet):  # noqa: F811
     for example in examples(page):
         exec(example, names)
     plt.close("all")
-    assert names["fit"].converged.all()
+    assert names["fit" if "fit" in names else "found"].converged.all()
 
 
 def test_links_resolve():

@@ -60,6 +60,36 @@ def test_both_sides_of_the_thresholds_on_snapshots(snapshots, rng):
     assert result.error < 1.3 * result.reference
 
 
+@pytest.mark.parametrize("noise", [None, 0.0, 0.01, 3.0])
+def test_data_without_noise_whatever_noise_is_given(noise, rng):
+    amplitudes = [[3], [2]] * gaussian(rng, (2, 300), True)
+    found = locate(line_array(12, [-17.3, 22.7]) @ amplitudes, noise=noise)
+    assert found.count == 2
+    assert_allclose(found.azimuth[:2], [-17.3, 22.7], atol=1e-3)
+    assert_allclose(found.power[:2], np.mean(abs(amplitudes) ** 2, axis=1), atol=0.3)
+
+
+def test_several_deaf_sensors_and_a_duplicated_one(rng):
+    signal, noise = (
+        line_array(12, [-17.3, 22.7]) @ gaussian(rng, (2, 200), True),
+        0.3 * gaussian(rng, (12, 200), True),
+    )
+    is_deaf = np.isin(np.arange(12), [0, 5, 6])
+    found = locate(signal * ~is_deaf[:, None] + noise)
+    assert (found.count, found.set_aside.tolist()) == (2, is_deaf.tolist())
+    found = locate((signal + noise)[np.r_[:3, 2, 4:12]])
+    assert (found.count, found.set_aside[3]) == (2, True)
+
+
+def test_a_hissing_sensor_over_several_bins(rng):
+    wavelengths, deviations = np.array([1, 1.2, 1.5]), np.where(np.arange(12) == 3, 10, 0.3)
+    data = doa.steering(LINE, [-17.3, 22.7], 0, wavelengths) @ gaussian(rng, (3, 2, 50), True)
+    data += deviations[:, None] * gaussian(rng, data.shape, True)
+    found = doa.locate(data, LINE, wavelength=wavelengths)
+    assert (found.count, np.flatnonzero(found.set_aside).tolist()) == (2, [3])
+    assert_allclose(np.sort(found.azimuth[:2]), [-17.3, 22.7], atol=0.2)
+
+
 def test_a_source_that_comes_in_rare_bursts_is_no_impulse(rng):
     data = Scene(fault="impulses").draw(rng).data
     data[:, :3] += 30 * line_array(12, [50.0])

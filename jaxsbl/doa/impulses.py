@@ -21,6 +21,9 @@ _HEAVY = 1.2
 _STRONG = 3
 # The most snapshots that are tested. Impulses so rare as to escape them are judged as misfit.
 _TESTED = 2048
+# Residuals below these shares of the noise or of the data's power may be only rounding, which grows
+# with the signal.
+_BELOW_NOISE, _SINGLE = 0.1, 1e-13
 
 
 class Impulses(NamedTuple):
@@ -42,10 +45,13 @@ def find_impulses(scene: Scene, root: Array, signal: Signal, basis: Array) -> Im
     energies = _energies(impulses, scene.snapshots(every=-(-scene.samples.shape[1] // _TESTED)))
     count, freedom = jnp.count_nonzero(energies), signal.sensors - is_removed.sum()
     peakedness = count * abs2(safe_divide(energies, energies.sum())).sum()
-    # A source that is left in the residuals may fill only one of their dimensions.
-    filled = jnp.where(jnp.any(is_strong & ~is_removed), 1, freedom)
+    # A Gaussian's depends on how many dimensions it fills, which are few if it is mostly misfit.
+    rest = outside(impulses.basis, root * (signal.scales > 0)[:, None])
+    power = abs2(rest).sum()
+    filled = safe_divide(1, abs2(safe_divide(gram(rest), power)).sum())
     chance = (1 + 1 / filled) * (_HEAVY + 4 / jnp.sqrt(count * filled))
-    return impulses._replace(are_present=(peakedness > chance) & (freedom > 1))
+    is_rounding = power < _BELOW_NOISE * freedom * signal.noise + _SINGLE * abs2(root).sum()
+    return impulses._replace(are_present=(peakedness > chance) & (freedom > 1) & ~is_rounding)
 
 
 def _energies(impulses: Impulses, snapshots: Array) -> Array:

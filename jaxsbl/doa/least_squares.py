@@ -42,7 +42,8 @@ SOURCE, EMPTY = -1, -2
 # A column is misfitted if the norm of its residual is this many deviations of an entry above what
 # noise gives on average.
 _SPREAD = 1.2
-# A sensor is tried in place of a source if it explains this many times as much.
+# Several missing sources can peak at one sensor by chance. That is then tried in place of a source
+# only if it explains this many times as much.
 _SENSOR_HANDICAP = 2
 # The share of a column that an error in the array's response may leave unexplained.
 _ARRAY_ERROR = 0.05
@@ -294,7 +295,9 @@ class LeastSquares:
         (model, here, _), grid = refined, self.scene.region.grid()
         atoms = jnp.concatenate([self.atoms, self._scaled(self.scene.problem.identity[0])], axis=1)
         gains = explained_by(atoms, here.basis, here.residual)
-        best = (gains / np.where(np.arange(len(gains)) < len(grid), 1, _SENSOR_HANDICAP)).argmax()
+        may_lack_sources = has_few_snapshots(self.scene) | (model.size < self.signal.rank)
+        handicap = jnp.where(may_lack_sources, _SENSOR_HANDICAP, 1)
+        best = (gains / jnp.where(np.arange(len(gains)) < len(grid), 1, handicap)).argmax()
         is_new = jnp.arange(len(model.holds)) == (model.holds == EMPTY).argmax()
         holds = jnp.where(best < len(grid), SOURCE, best - len(grid)).astype(jnp.int32)
         return model._replace(

@@ -94,7 +94,7 @@ def search(
     usual = min(math.comb(len(manifold.positions), 2), max(12, len(manifold.positions) // 2))
     length = int(sources or max_sources or usual)
     earlier = None if init is None else _check_init(init, length)
-    positions = keep(manifold.positions, None if is_traced(inputs.measured) else inputs.measured, 0)
+    positions = keep(manifold.positions, inputs.measured, 0)
     if manifold.function is None:
         warn_if_ambiguous(manifold.region, positions, manifold.wavelengths)
 

@@ -5,7 +5,7 @@ and none is held in memory; and in JAX on a traced one.
 """
 
 import mmap
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,25 +23,17 @@ _LOADING = 0.01
 _CLEAR_OF_ROUNDING = 100
 # The samples of all channels in one piece.
 _PIECE = 2**16
-# A channel is set aside if the median one shares this many times as much with the others.
-_INCOHERENT = 4
 
 
-class Spectra(NamedTuple):
-    coherence: Covariance
-    """With a diagonal of 1, or 0 for a channel that is not used, before it is loaded."""
-    is_used: Any
-    set_aside: Any
-    status: Any
-
-
-def bin_coherences(signal: Any, measured: Any, frame: int, bins: np.ndarray) -> Spectra:
+def bin_coherences(
+    signal: Any, measured: np.ndarray, frame: int, bins: np.ndarray
+) -> tuple[Covariance, Any]:
     """Of a signal of shape (sensors, samples), in some bins of Hann frames that overlap by half.
 
-    Scaling each channel in each bin removes any difference between the sensors' gains.
+    Scaling each channel in each bin removes any difference between the sensors' gains. Also
+    returns a status.
     """
     xp: Any = jnp if is_traced(signal) else np
-    measured = np.ones(len(signal), bool) if measured is None else measured
     if xp is np:
         matrices, frames, status = _sum_in_pieces(signal, measured, frame, bins)
     else:
@@ -49,20 +41,9 @@ def bin_coherences(signal: Any, measured: Any, frame: int, bins: np.ndarray) -> 
     powers = xp.diagonal(matrices, axis1=1, axis2=2).real
     scales = (powers > 0) * xp.where(powers > 0, powers, 1) ** -0.5
     coherence = matrices * scales[..., None] * scales[:, None]
+    loading = _LOADING * (powers > 0)[..., None] * np.eye(len(signal), dtype=bool)
     # Frames overlap by half, and the window makes neighbouring bins depend on each other.
-    snapshots = max(1, frames / 2)
-
-    # By chance, two channels share about one over the number of frames.
-    others = (powers > 0).sum(axis=1, keepdims=True) - 1
-    shared = ((abs(coherence) ** 2).sum(axis=2) - (powers > 0) * (1 + others / frames)).mean(axis=0)
-    median = xp.median(shared[measured])
-    is_clear = median > 4 * _INCOHERENT * np.sqrt(len(signal) / len(bins)) / snapshots
-    is_silent = ~(powers > 0).any(axis=0) & (powers > 0).any()
-    set_aside = measured & (is_silent | (is_clear & (_INCOHERENT * shared < median)))
-    is_used = measured & ~set_aside
-    loading = _LOADING * (powers > 0).any(axis=1)[:, None, None] * np.eye(len(signal), dtype=bool)
-    loaded = (coherence + loading) * (is_used & is_used[:, None])
-    return Spectra(Covariance(loaded, snapshots), is_used, set_aside, status)
+    return Covariance(coherence + loading, max(1, frames / 2)), status
 
 
 def blur_of(positions: Any) -> Any:

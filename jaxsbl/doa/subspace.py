@@ -6,6 +6,7 @@ responses plus white noise. Coherent sources share a column, and so need no spec
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -29,6 +30,8 @@ from jaxsbl.linalg import (
 # if there were at most the second number, so that its own error is not taken for a source.
 _SNAPSHOTS_FOR_UNEQUAL, _FIRST_SNAPSHOTS = 2, 8
 _MOST_STEPS = 60
+# Fewer eigenvalues than this may be alike by chance.
+_LEAST_ALIKE = 5
 # Factor analysis can take a sensor's noise to zero. It is kept above this share of the variance
 # that the other sensors cannot predict.
 _LEAST_SHARE = 0.1
@@ -149,20 +152,32 @@ def _nats_each(snapshots: Array) -> Array:
 def _analyse(scene: Scene, axes: Axes, sensors: Array, trusted: Array) -> _Analysis:
     """Choose the rank by the shortest description (Wax and Kailath, 1985)."""
     # With fewer snapshots than sensors the two swap roles, and the zeros carry no information.
-    count, samples = jnp.minimum(sensors, trusted), jnp.maximum(sensors, trusted)
-    order = jnp.arange(len(axes.values), dtype=count.dtype)
+    spanned, samples = jnp.minimum(sensors, trusted), jnp.maximum(sensors, trusted)
+    order = jnp.arange(len(axes.values), dtype=spanned.dtype)
     least = _least_noise(scene, axes.variances)
-    values = jnp.maximum(axes.values, least * (1 if scene.learns_noise else 1e-3))
-    is_tail = (order >= order[:, None]) & (order < count)
-    means = jnp.maximum(jnp.sum(is_tail * values, axis=1) / jnp.maximum(count - order, 1), least)
-    modelled = jnp.where(is_tail, means[:, None], values)
-    costs = jnp.sum(jnp.log(modelled) + values / modelled, axis=1, where=order < count)
-    costs += jnp.log(jnp.where(axes.variances > 0, axes.variances, 1)).sum()
+    values = jnp.maximum(axes.values, least)
     # With about as many snapshots as sensors, the least eigenvalue is often near 0 by chance.
-    each = _nats_each(samples) + 0.8 * (count / samples) ** 4
-    lengths = samples * costs + order * (2 * count - order) * each
-    lengths = jnp.where(order < jnp.maximum(count, 1), lengths, jnp.inf)
-    return _Analysis(axes._replace(rank=lengths.argmin().astype(jnp.int32)), lengths.min())
+    each = _nats_each(samples) + 0.8 * (spanned / samples) ** 4
+
+    def lengths_among(count: Array) -> Array:
+        is_tail = (order >= order[:, None]) & (order < count)
+        means = jnp.sum(is_tail * values, axis=1) / jnp.maximum(count - order, 1)
+        modelled = jnp.where(is_tail, jnp.maximum(means[:, None], least), values)
+        costs = jnp.sum(jnp.log(modelled) + values / modelled, axis=1, where=order < count)
+        lengths = samples * costs + order * (2 * count - order) * each
+        return jnp.where(order < jnp.maximum(count, 1), lengths, jnp.inf)
+
+    # Zeros below many eigenvalues that are alike are no sign of silence. They are directions that
+    # were not measured, as when a channel is duplicated or a jammer has been projected out.
+    nonzero = jnp.minimum(jnp.sum(axes.values > least, dtype=spanned.dtype), spanned)
+    of_all, of_nonzero = jax.vmap(lengths_among)(jnp.stack([spanned, nonzero]))
+    is_deficient = (nonzero < spanned) & (4 * nonzero >= 3 * spanned) & scene.learns_noise
+    is_deficient &= (2 * of_nonzero.argmin() < nonzero) & (nonzero >= _LEAST_ALIKE)
+    rank = jnp.where(is_deficient, of_nonzero, of_all).argmin().astype(jnp.int32)
+    scaling = samples * jnp.log(jnp.where(axes.variances > 0, axes.variances, 1)).sum()
+    # A variance for each sensor could explain the zeros too, and must not be preferred for that.
+    length = jnp.where(is_deficient, -jnp.inf, of_all.min() + scaling)
+    return _Analysis(axes._replace(rank=rank), length)
 
 
 def unpredicted_variances(scene: Scene, white: Axes) -> Array:

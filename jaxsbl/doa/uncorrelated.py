@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsbl.doa.channels import without_faulty_sensors
 from jaxsbl.doa.counting import Prospect, choose_sources
 from jaxsbl.doa.descent import Refined, coordinate_step, solve_where_determined
 from jaxsbl.doa.found import Sources
@@ -346,7 +347,8 @@ def uncorrelated_sources(scene: Scene, places: int, is_wanted: Array) -> Sources
         method = Likelihood(scene)
         return choose_sources(method, method.empty(places), is_wanted)
 
-    return _follow(scene, sequential_on_cpu(search)(scene, is_wanted))
+    scene, is_faulty = without_faulty_sensors(scene)
+    return _follow(scene, sequential_on_cpu(search)(scene, is_wanted))._replace(set_aside=is_faulty)
 
 
 @jax.custom_jvp

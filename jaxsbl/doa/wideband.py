@@ -5,7 +5,6 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -96,18 +95,16 @@ def locate_wideband(
 
     wavelengths = speed / (carrier + offsets[bins])
     region = search_region(used, wavelengths, azimuth, elevation, grid, distance)
-    spectra = bin_coherences(samples, measured, int(frame), bins)
-    inputs = check_data(spectra.coherence, None, positions, wavelengths)
-    inputs = replace(inputs, measured=spectra.is_used)
-    blur = blur_of(used * (sample_rate / speed / frame))
-    found = search(
-        inputs, Manifold(positions, wavelengths, region), sources, max_sources, init, blur
+    measured = np.ones(len(samples), bool) if measured is None else measured
+    coherence, status = bin_coherences(samples, measured, int(frame), bins)
+    inputs = replace(check_data(coherence, None, positions, wavelengths), measured=measured)
+    array, blur = (
+        Manifold(positions, wavelengths, region),
+        blur_of(used * sample_rate / speed / frame),
     )
-    xp: Any = jnp if is_traced((found, spectra)) else np
-    status = xp.maximum(found.status, spectra.status)
-    found = replace(
-        found, status=jax.device_put(status), set_aside=jax.device_put(spectra.set_aside)
-    )
+    found = search(inputs, array, sources, max_sources, init, blur)
+    if is_traced(status):
+        found = replace(found, status=jnp.maximum(found.status, status))
     report_if_direct(found, found.status, "the search", stacklevel=4)
     return found
 
