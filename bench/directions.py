@@ -81,7 +81,10 @@ def peer_error(method, scene, draws):
 
 def scenes(trials):
     def smoothed(data, count, *rest):
-        return peaks(smoothed_music(data, count, *rest, GRID, 8), count)
+        rough = peaks(smoothed_music(data, count, *rest, GRID, 8), count)
+        fine = rough[:, None] + np.linspace(-0.1, 0.1, 401)
+        heights = smoothed_music(data, count, *rest, fine.ravel(), 8).reshape(fine.shape)
+        return fine[np.arange(len(fine)), heights.argmax(axis=1)]
 
     header("scene", "count right", "RMSE", "over reference", "covered", "smoothed MUSIC", "ESPRIT")
     for name, scene in SCENES.items():

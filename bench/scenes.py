@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from scipy.optimize import least_squares
 
-from bench.problems import gaussian, line_array
+from bench.problems import ar1, gaussian, line_array
 from jaxsbl import doa
 
 SENSORS = 12
@@ -60,6 +60,8 @@ class Scene:
                 deviations /= np.sqrt(rng.chisquare(2, self.snapshots) / 2)
             case "oversampled":
                 signal, noise = (np.repeat(x[:, ::8], 8, axis=1) for x in (signal, noise))
+            case "coloured":
+                noise = np.linalg.cholesky(ar1(SENSORS, 0.4)) @ noise
             case "clicks":
                 deviations /= np.sqrt(rng.chisquare(2, deviations.shape) / 2)
         return Draw(gains * signal + deviations * noise, root, gains[:, 0], deviations)
@@ -114,6 +116,7 @@ SCENES = {
     "Student-t snapshots": Scene(decibels=(5, 5), fault="impulses"),
     "Student-t samples": Scene(decibels=(5, 5), fault="clicks"),
     "each snapshot repeated 8 times": Scene(snapshots=2000, fault="oversampled"),
+    "noise correlated between sensors": Scene(snapshots=2000, fault="coloured"),
     "nothing": Scene((), ()),
     "five in one snapshot": Scene((-50.2, -24.4, 1.3, 21.6, 47.1), (11,) * 5, 1, True),
 }

@@ -21,6 +21,7 @@ from jaxsbl.doa.least_squares import LeastSquares, Model
 from jaxsbl.doa.manifold import Scene
 from jaxsbl.doa.subspace import Subspace, scales_of
 from jaxsbl.linalg import (
+    abs2,
     adjoint,
     diagonal,
     gram,
@@ -34,7 +35,7 @@ from jaxsbl.linalg import (
 _MOST_PASSES = 4
 # An error in an array's response is mostly one of phase, which moves the angles more than noise of
 # the same size would. So a misfit adds this much more to their variance.
-_PHASE_EXCESS = 0.6
+_PHASE_EXCESS = 1.0
 
 
 class _Choices(NamedTuple):
@@ -115,8 +116,13 @@ def _method(
 def _sources(method: LeastSquares, root: Array, refined: Refined) -> Sources:
     (model, here, converged), scene, signal = refined, method.scene, method.signal
     noise = jnp.where(signal.freedom == 0, here.noise, signal.noise)
+    # Whatever no source explains counts as noise.
+    along = matmul(adjoint(here.basis), root)
+    left = abs2((root - matmul(here.basis, along)) * (signal.scales > 0)[:, None]).sum()
+    is_unexplained = method.is_unexplained(refined)
+    noise = jnp.where(is_unexplained, safe_divide(left, signal.sensors - model.size), noise)
     # The noise passes into least-squares amplitudes, and is taken out of their covariance again.
-    amplitudes = gram(matmul(here.to_amplitudes, matmul(adjoint(here.basis), root)))
+    amplitudes = gram(matmul(here.to_amplitudes, along))
     passed = noise * gram(here.to_amplitudes) * model.is_source * model.is_source[:, None]
     leaves_power = jnp.all(diagonal(amplitudes) >= 1.1 * diagonal(passed))
 
@@ -127,8 +133,9 @@ def _sources(method: LeastSquares, root: Array, refined: Refined) -> Sources:
     is_silent = scene.problem.measured[0] & (signal.scales == 0) & (signal.sensors > 0)
 
     inflated = here.variances + _PHASE_EXCESS * model.is_misfitted * (here.variances - signal.noise)
+    inflated = jnp.maximum(inflated, is_unexplained * noise)
     trust = safe_divide(jnp.sum(signal.powers / inflated), jnp.sum(signal.powers / here.variances))
-    is_crowded = method.is_unexplained(refined) & (signal.rank > 1)
+    is_crowded = is_unexplained & (signal.rank > 1)
     is_crowded |= (signal.rank >= signal.sensors - 1) & (model.size != signal.rank)
     return Sources(
         coordinates=model.coordinates,

@@ -49,6 +49,10 @@ _SENSOR_HANDICAP = 2
 _ARRAY_ERROR = 0.05
 # The nats that each source but the last must gain, of several that are accepted together.
 _EACH = 1.5
+_GOLDEN_ANGLE = np.pi * (3 - 5**0.5)
+# A source must have this many times the energy of a column that no source explains, unless its
+# power over the whole array is the second number of times the noise's.
+_ABOVE_COLOUR, _MOST_COLOUR = 8, 12
 # Two sources have run together if their sum has less than this share of their energies.
 _CANCELLED = 0.005
 # The most correlation between the misfits of two columns, which keeps their covariance definite.
@@ -97,6 +101,8 @@ class Evaluation(NamedTuple):
     """The variance of the residuals that are not misfitted, for a signal with no ``freedom``."""
     strengths: Array
     """The rise in cost from emptying each place, with the others held."""
+    explained: Array
+    """The energy that only that place explains."""
     is_cancelling: Array
     """Which places have run into another. With huge and opposite amplitudes, two sources at almost
     one direction stand in for the slope of the response there."""
@@ -215,6 +221,7 @@ class LeastSquares:
             variances=variances,
             noise=safe_divide(pool.energy, pool.freedom),
             strengths=abs2(weighted).sum(axis=1) / abs2(to_amplitudes).sum(axis=1),
+            explained=abs2(amplitudes).sum(axis=1) / abs2(to_amplitudes).sum(axis=1),
             is_cancelling=jnp.any(apart + 2 * shares < _CANCELLED * apart, axis=1),
         )
 
@@ -254,7 +261,8 @@ class LeastSquares:
         # A misfit is judged by its own variance even if the larger model removes it, unless it is
         # neither the array's error nor a column that so many sources explain by chance.
         is_clean = ~self.is_unexplained(larger) & (2 * model.size <= self.signal.sensors + 2)
-        is_source = is_clean & (before > _ARRAY_ERROR * self.signal.powers)
+        left = 1 - smaller.model.size / self.signal.sensors
+        is_source = is_clean & (before > _ARRAY_ERROR * left * self.signal.powers)
         is_misfitted = model.is_misfitted | (smaller.model.is_misfitted & ~is_source)
         model = model._replace(is_misfitted=is_misfitted)
         freedom, pool = self._freedom(model), self._pool(model, after)
@@ -273,12 +281,35 @@ class LeastSquares:
         ratio = jnp.maximum(statistic / terms, 1)
         is_expected = model.is_source.sum() == self.scene.expected
         needed = price(self.scene.region, ratio, is_expected) + _EACH * (added - 1)
-        return terms * (ratio - 1 - jnp.log(ratio)) > needed
+        # A loud signal that no model explains has at least one source.
+        explained = jnp.sum(before - after)
+        is_first = (model.size == 1) & (self.signal.freedom > 0) & self._is_loud(explained)
+        is_first &= 3 * explained > before.sum()
+        return (terms * (ratio - 1 - jnp.log(ratio)) > needed) | is_first
+
+    def _unexplained(self, refined: Refined) -> Array:
+        """Which columns are misfitted by more than an error of the array would explain."""
+        is_large = refined.evaluation.energies > _ARRAY_ERROR * self.signal.powers
+        return refined.model.is_misfitted & is_large
 
     def is_unexplained(self, refined: Refined) -> Array:
-        """Whether any column is misfitted by more than an error of the array would explain."""
-        is_large = refined.evaluation.energies > _ARRAY_ERROR * self.signal.powers
-        return jnp.any(refined.model.is_misfitted & is_large)
+        return self._unexplained(refined).any()
+
+    def _is_loud(self, energies: Array) -> Array:
+        """Whether energies in the units of the columns are too much for any colour of the noise."""
+        signal = self.signal
+        return energies > _MOST_COLOUR * self.scene.problem.snapshots * signal.noise
+
+    def is_lost(self, refined: Refined) -> Array:
+        """Whether much of the strongest column is unexplained, though the user expects more."""
+        is_full = (self.scene.expected > 0) & (refined.model.is_source.sum() >= self.scene.expected)
+        is_large = refined.evaluation.energies[0] > _ARRAY_ERROR / 3 * self.signal.powers[0]
+        return (
+            refined.model.is_misfitted[0]
+            & is_large
+            & self._is_loud(self.signal.powers[0])
+            & ~is_full
+        )
 
     def prospect(self, refined: Refined) -> Prospect:
         signal, model, size = self.signal, refined.model, refined.model.size + 1
@@ -290,11 +321,16 @@ class LeastSquares:
             is_far_off=jnp.any(refined.evaluation.energies > _ARRAY_ERROR * signal.powers),
         )
 
-    def with_another(self, refined: Refined) -> Model:
+    def with_another(self, refined: Refined, attempt: Array) -> Model:
         """With the source, or the sensor, that explains most of the weighted residual."""
         (model, here, _), grid = refined, self.scene.region.grid()
         atoms = jnp.concatenate([self.atoms, self._scaled(self.scene.problem.identity[0])], axis=1)
         gains = explained_by(atoms, here.basis, here.residual)
+        # Coherent sources can make a sidelobe the highest peak. Each further attempt favours other
+        # directions for its first two sources.
+        turn = _GOLDEN_ANGLE * attempt * (1 + model.size)
+        favour = 1 + jnp.cos(2 * grid.sum(axis=1) + turn) * (attempt > 0) * (model.size < 2)
+        gains *= jnp.pad(favour, (0, len(gains) - len(grid)), constant_values=1)
         may_lack_sources = has_few_snapshots(self.scene) | (model.size < self.signal.rank)
         handicap = jnp.where(may_lack_sources, _SENSOR_HANDICAP, 1)
         best = (gains / jnp.where(np.arange(len(gains)) < len(grid), 1, handicap)).argmax()
@@ -310,14 +346,26 @@ class LeastSquares:
         return refined.model
 
     def must_shrink(self, refined: Refined) -> Array:
-        """Whether there are more sources than the user expects, or two have run together."""
+        """Whether there are more sources than the user expects, or any is spurious."""
         expected = self.scene.expected
         is_over = (expected > 0) & (refined.model.is_source.sum() > expected)
-        return is_over | refined.evaluation.is_cancelling.any()
+        return is_over | self._is_spurious(refined).any()
+
+    def _is_spurious(self, refined: Refined) -> Array:
+        """Which sources have run into another, or are no more than the colour of the noise.
+
+        Noise that is correlated between sensors gives weak columns. Many weak sources explain some
+        of them, and those that remain show how strong the colour is.
+        """
+        (model, here, _), signal = refined, self.signal
+        colour = jnp.max(self._unexplained(refined) * signal.powers)
+        is_weak = (here.explained < _ABOVE_COLOUR * colour) & ~self._is_loud(here.explained)
+        is_colour = model.is_source & is_weak
+        return here.is_cancelling | (is_colour & (model.is_source.sum() > self.scene.expected))
 
     def without_weakest(self, refined: Refined) -> Model:
-        model, here, _ = refined
+        model, is_spurious = refined.model, self._is_spurious(refined)
         may_go = jnp.where(self.must_shrink(refined), model.is_source, model.holds != EMPTY)
-        may_go = jnp.where(here.is_cancelling.any(), here.is_cancelling, may_go)
-        weakest = jnp.where(may_go, here.strengths, jnp.inf).argmin()
+        may_go = jnp.where(is_spurious.any(), is_spurious, may_go)
+        weakest = jnp.where(may_go, refined.evaluation.strengths, jnp.inf).argmin()
         return model._replace(holds=model.holds.at[weakest].set(EMPTY))

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jaxsbl.doa.region import Region
 
 # About the chance that noise alone yields a source, and one that the user expects.
-_FALSE_ALARMS, _FALSE_IF_EXPECTED = 0.015, 0.1
+_FALSE_ALARMS, _FALSE_IF_EXPECTED = 0.015, 0.2
 
 
 def price(region: Region, ratio: ArrayLike, is_expected: ArrayLike) -> Array:

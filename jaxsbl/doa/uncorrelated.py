@@ -239,6 +239,9 @@ class Likelihood:
     def settled(self, refined: Refined) -> Refined:
         return refined
 
+    def is_lost(self, refined: Refined) -> bool:
+        return False
+
     def must_shrink(self, refined: Refined) -> bool:
         # More sources than were expected are echoes, which are best modelled though not reported.
         return False
@@ -301,7 +304,7 @@ class Likelihood:
         )
         return Prospect(has_room, may_hide, may_hide & (self.scene.diffuse is None))
 
-    def with_another(self, refined: Refined) -> Model:
+    def with_another(self, refined: Refined, attempt: Array) -> Model:
         """With one more source, at the grid point that gains most over all bins."""
         (model, here, _), problem = refined, self.scene.problem
         atoms = problem.dictionary.mapped(here.whitener).columns()
