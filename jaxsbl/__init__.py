@@ -3,20 +3,21 @@
 from jaxsbl import doa
 from jaxsbl.estimation.beamformers import Beamformer, bartlett, music, mvab, rvm_gamma, rvm_nu
 from jaxsbl.estimation.fitting import fit
-from jaxsbl.estimation.inference import Posterior, cost, model_covariance, posterior
+from jaxsbl.estimation.inference import cost, model_covariance, posterior
+from jaxsbl.estimation.prediction import Posterior
 from jaxsbl.estimation.result import Fit
+from jaxsbl.estimation.tracking import Filtered, Smoothed, kalman_filter, kalman_smoother
 from jaxsbl.interruption import Interrupted
 from jaxsbl.learning import Learned, learn
 from jaxsbl.model.evidence import Evidence
 from jaxsbl.model.inputs import Covariance
 from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, SensorNoise
 from jaxsbl.model.parts import pytree
-from jaxsbl.model.priors import Blocks, Prior
+from jaxsbl.model.priors import Blocks, Clusters, Prior, Temporal
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import ConvergenceWarning, Status
 from jaxsbl.solvers.base import Solver, State
 from jaxsbl.solvers.fixed_point import EM, Convex, MacKay
-from jaxsbl.solvers.kalman import Smoothed, kalman_smoother
 from jaxsbl.solvers.kcsbl import KCSBL
 from jaxsbl.solvers.newton import Newton
 from jaxsbl.solvers.pcsbl import PCSBL
@@ -28,10 +29,12 @@ __all__ = [
     "PCSBL",
     "Beamformer",
     "Blocks",
+    "Clusters",
     "ConvergenceWarning",
     "Convex",
     "Covariance",
     "Evidence",
+    "Filtered",
     "Fit",
     "ImpulsiveNoise",
     "Interrupted",
@@ -49,10 +52,12 @@ __all__ = [
     "Solver",
     "State",
     "Status",
+    "Temporal",
     "bartlett",
     "cost",
     "doa",
     "fit",
+    "kalman_filter",
     "kalman_smoother",
     "learn",
     "model_covariance",

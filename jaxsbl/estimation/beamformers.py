@@ -182,7 +182,8 @@ def _of_fit(dictionary: ArrayLike, data: Data, fit: Fit, design: Design) -> Beam
 def _trimmed(result: Beamformer, inputs: Inputs) -> Beamformer:
     weights, *per_block = vars(result).values()
     per_block = [trimmed(x, (*inputs.bin_shape, inputs.blocks)) for x in per_block]
-    return Beamformer(trimmed(weights, inputs.dictionary.shape), *per_block)
+    weights = inputs.user_atoms(trimmed(weights, inputs.dictionary.shape), -1)
+    return Beamformer(weights, *per_block)
 
 
 @entry_point

@@ -10,6 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsbl.estimation.clustering import with_unit_atoms
+from jaxsbl.estimation.continuing import Earlier, check_earlier, starting_values
+from jaxsbl.estimation.doppler import with_learned_phase
 from jaxsbl.estimation.implicit import differentiable, has_derivative, trusted_if
 from jaxsbl.estimation.inference import posterior_of
 from jaxsbl.estimation.noise import Proposal, propose
@@ -17,14 +20,22 @@ from jaxsbl.estimation.outliers import Weights, reweighted, with_noise
 from jaxsbl.estimation.phases import Solved, solve
 from jaxsbl.estimation.pruning import directions_left
 from jaxsbl.estimation.result import Fit
-from jaxsbl.linalg import abs2, entry_point, is_direct, is_traced, sequential_on_cpu, stop_flag
+from jaxsbl.linalg import (
+    abs2,
+    entry_point,
+    is_direct,
+    is_traced,
+    safe_divide,
+    sequential_on_cpu,
+    stop_flag,
+)
 from jaxsbl.model.arrays import is_complex
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.intercept import centred, may_have_intercept, with_constants
 from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, WhiteNoise
 from jaxsbl.model.padding import padded, trimmed
 from jaxsbl.model.precision import picks_precision
-from jaxsbl.model.priors import Blocks, Prior
+from jaxsbl.model.priors import Blocks, Clusters, Prior, Temporal, has_phase
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
 from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
@@ -45,7 +56,7 @@ def fit(
     noise: ArrayLike | Noise | None = None,
     prior: Prior | None = None,
     solver: Solver | None = None,
-    init: ArrayLike | None = None,
+    init: ArrayLike | Fit | None = None,
     prune: bool = False,
 ) -> Fit:
     """Find the variances γ that minimise log|Σ| + tr(Σ⁻¹ S), where Σ = noise + Σ_b γ_b Φ_b C Φ_bᴴ.
@@ -63,12 +74,15 @@ def fit(
         with a leading bins axis. ``None`` estimates one variance for each bin, and a `Noise` such
         as `ScaledNoise`, `SensorNoise` or `ImpulsiveNoise` estimates that model.
     prior
-        `Blocks` of atoms that share a variance, or another `Prior`. By default each atom has its
-        own.
+        `Blocks` of atoms that share a variance, `Clusters` of them whose ends are unknown,
+        `Temporal` for amplitudes that change slowly, or another `Prior`. By default each atom has
+        its own variance.
     solver
         By default `Newton`.
     init
-        A starting γ, of shape (blocks,).
+        A starting γ, of shape (blocks,), or an earlier `Fit` to continue from. Its noise and ρ are
+        starting values too, for whatever ``noise`` and ``prior`` leave to be learned. If it no
+        longer describes the data, the fit starts afresh.
     prune
         Whether to drop the blocks whose gain in evidence is not significant, and refit.
 
@@ -92,8 +106,12 @@ def fit(
         raise ValueError(f"solver must be a solver object such as Newton(), not {solver!r}")
     if prune not in (True, False):
         raise ValueError(f"prune must be True or False, not {prune!r}")
-    gamma = None if init is None else check_gamma("init", init, inputs)
-    finish = partial(fit_inputs, solver=solver, init=gamma, prune=bool(prune), stacklevel=5)
+    earlier = init if isinstance(init, Fit) else None
+    start = init if earlier is None else earlier.gamma
+    gamma = None if start is None else check_gamma("init", start, inputs)
+    finish = partial(
+        fit_inputs, solver=solver, init=gamma, prune=bool(prune), stacklevel=5, earlier=earlier
+    )
     if isinstance(noise, ImpulsiveNoise):
         inputs, first = _without_outliers(inputs, Newton(solver.tol))
         result = replace(finish(inputs), noise=first.noise, is_impulsive=True)
@@ -116,8 +134,11 @@ def _without_outliers(inputs: Inputs, solver: Newton) -> tuple[Inputs, Fit]:
         shaped = with_noise(inputs, weights, np.ones((), inputs.real_dtype), weighs_data=True)
         shaped = replace(shaped, noise_model=ScaledNoise(None), is_noise_given=False)
         found = fit_inputs(shaped, solver, None, prune=False, stacklevel=8)
-        prior = Blocks(found.block_size, found.rho).checked()
-        fitted = replace(inputs, noise=found.noise, prior=prior, is_noise_given=True)
+        size, is_temporal = inputs.prior.size, found.is_temporal
+        prior = Temporal(found.rho, size=size) if is_temporal else Blocks(size, found.rho)
+        fitted = shaped if is_temporal else inputs
+        fitted = replace(fitted, noise=found.noise, noise_model=WhiteNoise(), is_noise_given=True)
+        fitted = replace(fitted, prior=prior.checked())
         typical = replace(found, noise=_typical(found.noise, weights.rows))
         return posterior_of(fitted, found.gamma).mean, found.gamma, typical
 
@@ -132,9 +153,18 @@ def _typical(variances: Array, weights: Array) -> Array:
 
 
 def fit_inputs(
-    inputs: Inputs, solver: Solver, init: Array | None, prune: bool, stacklevel: int
+    inputs: Inputs,
+    solver: Solver,
+    init: Array | None,
+    prune: bool,
+    stacklevel: int,
+    earlier: Fit | None = None,
 ) -> Fit:
-    """`fit`, on arguments that have been checked. Only `Newton` can estimate the noise."""
+    """`fit`, on arguments that have been checked. Only `Newton` can estimate the noise.
+
+    ``earlier`` is the fit whose γ is ``init``, if there is one.
+    """
+    others = None if earlier is None else check_earlier(earlier, inputs)
     whole, init = padded(inputs, init) if solver.takes_padding else (inputs, init)
     spaces = _spaces(whole, solver)
     # Looking at a dictionary that lies on an accelerator would copy it to the host.
@@ -147,7 +177,7 @@ def fit_inputs(
     with stop_flag() as stop:
         # A direct call compiles a larger space only if the support turns out to need it.
         for tried in [(space,) for space in spaces] if is_direct() else [spaces]:
-            result = _fit(whole, solver, init, stop, prune, tried, centres)
+            result = _fit(whole, solver, init, others, stop, prune, tried, centres)
             if tried[-1] is None or np.asarray(result.status) != OUTGROWN:
                 break
     snapshots: Any = inputs.counts[1]
@@ -155,9 +185,13 @@ def fit_inputs(
         result,
         gamma=trimmed(result.gamma, (inputs.blocks,)),
         noise=trimmed(result.noise, inputs.noise_shape(result.noise.ndim)),
+        block_size=inputs.block_size,
+        is_temporal=isinstance(inputs.prior, Temporal),
         snapshots=snapshots if is_traced(snapshots) else _as_number(float(snapshots)),
     )
     report_if_direct(result, result.status, "fit", stacklevel)
+    if has_phase(inputs.prior) and not is_traced(result) and np.asarray(result.rho).imag == 0:
+        result = replace(result, rho=jax.device_put(np.asarray(result.rho).real))
     return result
 
 
@@ -168,8 +202,9 @@ def _as_number(count: float) -> float:
 def _spaces(inputs: Inputs, solver: Solver) -> tuple[int | None, ...]:
     """The values of `Problem.capacity` to try in turn, of which the last holds any support."""
     is_white = type(inputs.noise_model) in (WhiteNoise, ScaledNoise)
-    # The steps in a prior's unknowns, and the other solvers, work in sensor space.
-    if type(solver) is not Newton or not is_white or inputs.prior.unknowns() is not None:
+    # The other solvers, the steps in a prior's unknowns, and these priors work in sensor space.
+    is_fixed = inputs.prior.unknowns() is None and not isinstance(inputs.prior, Clusters | Temporal)
+    if type(solver) is not Newton or not is_white or not is_fixed:
         return (None,)
     return (*capacities(inputs.dictionary.shape, inputs.prior.size, inputs.width), None)
 
@@ -179,6 +214,7 @@ def _fit(
     inputs: Inputs,
     solver: Solver,
     init: Array | None,
+    earlier: Earlier | None,
     stop: Array | None,
     prune: bool,
     spaces: tuple[int | None, ...],
@@ -190,12 +226,18 @@ def _fit(
         problem, barely_varies = with_constants(problem, inputs.measured)
     problem, given, units, fault = solver.admit(scaled._replace(problem=problem.shortened()))
     too_small = inputs.is_noise_given and jnp.any(2 * given.noise < problem.least_noise)
-    proposal = None
+    proposal = norms = None
+    if isinstance(problem.prior, Clusters):
+        problem, norms = with_unit_atoms(problem)
+        given = given._replace(gamma=given.gamma * norms)
+    if earlier is not None:
+        given = starting_values(inputs, problem, given, units, earlier)
     if inputs.is_noise_given:
         given = given._replace(noise=jnp.maximum(given.noise, too_small * problem.least_noise))
     else:
         proposal = propose(problem, inputs.eigenvalue_rounding)
-    run = sequential_on_cpu(partial(_solve_in_turn, spaces, init is not None, prune))
+    options = {"has_init": init is not None, "prune": prune, "continues": earlier is not None}
+    run = sequential_on_cpu(partial(_solve_in_turn, spaces, options))
     solution, estimate, kept_proposal = run(solver, problem, given, proposal)
 
     if proposal is not None and estimate is not None:
@@ -205,12 +247,15 @@ def _fit(
     variances = problem.variances(parameters.noise)
     unresolved = too_small | (inputs.is_single & barely_varies)
     unresolved |= _hides_signal(inputs, problem, solution)
+    s = solution.s
+    if norms is not None:
+        parameters, s = parameters._replace(gamma=safe_divide(parameters.gamma, norms)), s * norms
     status = first_fault(
         (fault != 0, fault),
         (solution.status == OUTGROWN, OUTGROWN),
         (unresolved, Status.NEEDS_64_BITS),
         (solution.status != 0, solution.status),
-        (~units.can_express(parameters.gamma, solution.s, variances), Status.OUT_OF_RANGE),
+        (~units.can_express(parameters.gamma, s, variances), Status.OUT_OF_RANGE),
     )
 
     rho = jnp.asarray(problem.prior.report(parameters.prior))
@@ -230,8 +275,7 @@ def _fit(
 
 def _solve_in_turn(
     spaces: tuple[int | None, ...],
-    has_init: bool,
-    prune: bool,
+    options: dict[str, bool],
     solver: Solver,
     problem: Problem,
     given: Parameters,
@@ -239,9 +283,12 @@ def _solve_in_turn(
 ) -> Solved:
     """Solve in the first of the spaces that holds the support."""
 
-    def solve_in(capacity: int | None) -> Solved:
-        return solve(solver, replace(problem, capacity=capacity), given, has_init, proposal, prune)
+    def solve_in(capacity: int | None, start: Parameters = given) -> Solved:
+        part = replace(problem, capacity=capacity)
+        return solve(solver, part, start, proposal=proposal, **options)
 
+    if has_phase(problem.prior):
+        return with_learned_phase(partial(solve_in, None), problem, given)
     solved = solve_in(spaces[0])
     for capacity in spaces[1:]:
         is_outgrown = solved.solution.status == OUTGROWN

@@ -29,9 +29,9 @@ from jaxsbl.linalg import (
 )
 from jaxsbl.model.curvature import curvature
 from jaxsbl.model.evidence import cost_of, in_support
-from jaxsbl.model.factors import differentiable_factor
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import is_invalid
+from jaxsbl.model.temporal import moving_factor
 from jaxsbl.solvers.driver import Solution
 from jaxsbl.solvers.selection import derivative_size, working_size
 from jaxsbl.solvers.shared import is_free
@@ -101,7 +101,7 @@ def _change(
     def local_cost(unknowns: Array, part: Problem, noise: Array) -> Array:
         logs, prior = unravel(unknowns[count:])
         point = Parameters(unknowns[:count] * unit, jnp.exp(logs) if learns_noise else noise, prior)
-        return cost_of(part, point, differentiable_factor(part, point))
+        return cost_of(part, point, moving_factor(part, point))
 
     unknowns = jnp.concatenate([local.gamma * s[blocks], shared])
     (_, gradient), (cost_change, push) = jax.jvp(
@@ -110,10 +110,17 @@ def _change(
         (moving_part, moving_noise),
     )
 
-    def gradient_at(shared: Array) -> Array:
-        return jax.grad(local_cost)(unknowns.at[count:].set(shared), part, local.noise)
+    def gradient_of(unknowns: Array) -> Array:
+        return jax.grad(local_cost)(unknowns, part, local.noise)
 
-    border = jax.jacfwd(gradient_at)(shared) if len(shared) else jnp.zeros((count, 0), unit.dtype)
+    if problem.series is not None:
+        # Under a Temporal prior the Hessian in γ has no short formula.
+        hessian = _by_columns(gradient_of, unknowns)
+        border = hessian[:, count:]
+    elif len(shared):
+        border = jax.jacfwd(lambda shared: gradient_of(unknowns.at[count:].set(shared)))(shared)
+    else:
+        border = jnp.zeros((count, 0), unit.dtype)
     free = [in_support(local.gamma, s[blocks], q[blocks])]
     if learns_noise:
         # A level that the solver was taking to zero has a gradient as large as its share of Σ.
@@ -125,16 +132,39 @@ def _change(
         free.append(is_free(local.prior, unravel(gradient[count:])[1]).ravel())
     is_unknown = jnp.concatenate(free)
 
-    whitened = differentiable_factor(part, local).whitened(part)
-    parts = whitened.columns(local) * part.per_atom(jnp.sqrt(unit)), whitened.data, border
-    solve = sequential_on_cpu(partial(_solve_leading, problem.size, working_size(problem)))
-    hessian = _hessian(problem.size, count, *parts)
-    step = -solve_free(hessian, push, is_unknown, partial(solve, parts, is_unknown))
+    if problem.series is not None:
+        step = -solve_free(hessian, push, is_unknown)
+    else:
+        whitened = moving_factor(part, local).whitened(part)
+        parts = whitened.columns(local) * part.per_atom(jnp.sqrt(unit)), whitened.data, border
+        hessian = _hessian(problem.size, count, *parts)
+        if solution.runs is not None:
+            step = -_solve_tied(hessian, push, is_unknown, solution.runs[blocks])
+        else:
+            solve = sequential_on_cpu(partial(_solve_leading, problem.size, working_size(problem)))
+            step = -solve_free(hessian, push, is_unknown, partial(solve, parts, is_unknown))
     logs, prior = unravel(step[count:])
     moved_gamma = jnp.zeros_like(gamma).at[blocks].add(step[:count] * unit)
     return Parameters(
         moved_gamma, logs * local.noise if learns_noise else moving_noise, prior
     ), cost_change
+
+
+def _by_columns(function: Callable[[Array], Array], point: Array) -> Array:
+    """The Jacobian, a column at a time, because each column needs arrays as large as the data."""
+    along = jax.linearize(function, point)[1]
+    return lax.map(along, jnp.eye(len(point), dtype=point.dtype)).T
+
+
+def _solve_tied(hessian: Array, right: Array, free: Array, runs: Array) -> Array:
+    """`solve_free`, where the first unknowns are in ``runs``, each of which moves as one."""
+    labels = jnp.concatenate([runs, -1 - jnp.arange(len(free) - len(runs), dtype=runs.dtype)])
+    is_same = (labels == labels[:, None]) & free & free[:, None]
+    # Each run is represented by the first of its members.
+    is_first = free & ~jnp.tril(is_same, -1).any(axis=1)
+    members = (is_same & is_first).astype(hessian.dtype)
+    tied = matmul(members.T, matmul(hessian, members))
+    return matvec(members, solve_free(tied, matvec(members.T, right), is_first))
 
 
 def _hessian(size: int, count: int, columns: Array, data: Array, border: Array) -> Array:

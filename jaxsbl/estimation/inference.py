@@ -1,6 +1,6 @@
 """What follows from given variances: the posterior, the cost and the model's covariance."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.estimation.filters import wiener
-from jaxsbl.estimation.moments import moments, support_counts
+from jaxsbl.estimation.moments import moments, moments_in_time, support_counts
 from jaxsbl.estimation.outliers import Weights, reweighted, with_noise
+from jaxsbl.estimation.prediction import Posterior, conditions_of
 from jaxsbl.estimation.result import Fit, check_fitted
 from jaxsbl.linalg import adjoint, diagonal, entry_point, epsilon, identity_like, times_adjoint
 from jaxsbl.model.arrays import as_array
 from jaxsbl.model.evidence import cost_of
-from jaxsbl.model.factors import differentiable_factor
 from jaxsbl.model.inputs import (
     Covariance,
     Data,
@@ -33,41 +33,26 @@ from jaxsbl.model.priors import Prior
 from jaxsbl.model.rounding import check_noise_level, check_range, with_usable_noise
 from jaxsbl.model.scaling import scale
 from jaxsbl.model.status import Status, checked, is_invalid
+from jaxsbl.model.temporal import TemporalFactor, moving_factor
 from jaxsbl.model.whitening import whiten
 
 # Σ keeps its noise to about a percent while that is this many times the rounding of the signal.
 _NOISE_DIGITS = 100
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Posterior:
-    """The Gaussian posterior of the amplitudes. With bins, each array has a leading bins axis.
-
-    Attributes
-    ----------
-    mean
-        Of shape (atoms,) or (atoms, snapshots), like the data; ``None`` for a `Covariance`.
-        A masked snapshot has the prior's mean of 0.
-    variance
-        Of shape (atoms,), the same for every snapshot.
-    """
-
-    mean: Array | None
-    variance: Array
-
-
 @picks_precision
 def posterior(dictionary: ArrayLike, data: Data, fit: Fit) -> Posterior:
     """The posterior of the amplitudes under a fit, for the fitted data or for other data."""
-    inputs, gamma = check_fitted(dictionary, data, fit)
+    inputs, gamma = check_fitted(dictionary, data, fit, over_time=True)
     if not fit.is_impulsive or inputs.is_covariance:
-        return posterior_of(inputs, gamma)
-    weights, typical = outlier_weights(inputs, gamma)
-    if inputs.width == 1:
-        return typical
-    inputs = with_noise(inputs, weights, inputs.noise, weighs_data=False)
-    return replace(typical, mean=_mean_of_each(inputs, gamma, weights.snapshots))
+        found = posterior_of(inputs, gamma)
+    else:
+        weights, found = outlier_weights(inputs, gamma)
+        inputs = with_noise(inputs, weights, inputs.noise, weighs_data=False)
+        if inputs.width > 1 and not fit.is_temporal:
+            found = replace(found, mean=_mean_of_each(inputs, gamma, weights.snapshots))
+    found = jax.tree.map(partial(inputs.user_atoms, axis=len(inputs.bin_shape)), found)
+    return replace(found, conditions=conditions_of(inputs, gamma, found.variance))
 
 
 def outlier_weights(inputs: Inputs, gamma: Array) -> tuple[Weights, Posterior]:
@@ -93,13 +78,12 @@ def _mean_of_each(inputs: Inputs, gamma: Array, weights: Array) -> Array:
 
 
 def posterior_of(inputs: Inputs, gamma: Array) -> Posterior:
-    """`posterior`, for Gaussian noise and arguments that have been checked."""
+    """The mean and variance alone, for Gaussian noise and arguments that have been checked."""
     whole, gamma = padded(inputs, gamma)
     counts = support_counts(whole, gamma)
-    mean, variance = vars(_posterior(whole, gamma, counts)).values()
     shape = (*inputs.bin_shape, inputs.dictionary.shape[-1])
-    mean = None if mean is None else trimmed(mean, (*shape, *inputs.data.shape[len(shape) :]))
-    return Posterior(mean, trimmed(variance, shape))
+    shape += inputs.data.shape[len(shape) :]
+    return jax.tree.map(lambda x: trimmed(x, shape[: x.ndim]), _posterior(whole, gamma, counts))
 
 
 @picks_precision
@@ -133,6 +117,11 @@ def _posterior(inputs: Inputs, gamma: Array, counts: tuple[int, ...]) -> tuple[P
     samples = samples.reshape(*samples.shape[:2], -1)[..., : 0 if inputs.is_covariance else None]
     # Samples in the atoms' units give the mean in the user's, so that a large one is written once.
     problem = replace(problem, data=whiten(jnp.asarray(problem.dictionary.whitener), samples))
+    if problem.series is not None:
+        mean, variance = moments_in_time(counts, replace(problem, series=problem.data), parameters)
+        shape = (*inputs.bin_shape, -1, *inputs.data.shape[len(inputs.bin_shape) + 1 :])
+        found = Posterior(mean.reshape(shape), units.user_gamma(variance).reshape(shape))
+        return found, check_range(scaled, variance).status
     mean, variance = moments(counts, problem, parameters)
     status = check_range(scaled, variance).status
     variance = inputs.drop_bins(units.user_gamma(variance))
@@ -146,9 +135,10 @@ def _posterior(inputs: Inputs, gamma: Array, counts: tuple[int, ...]) -> tuple[P
 def _cost(inputs: Inputs, gamma: Array) -> tuple[Array, Array]:
     scaled = scale(inputs, gamma).shortened()
     problem, parameters, units, _ = scaled
-    factor = differentiable_factor(problem, parameters)
+    factor = moving_factor(problem, parameters)
     value = units.user_cost(cost_of(problem, parameters, factor), problem)
-    return value, check_noise_level(scaled, factor).status
+    single = factor.single if isinstance(factor, TemporalFactor) else factor
+    return value, check_noise_level(scaled, single).status
 
 
 @checked

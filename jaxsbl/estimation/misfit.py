@@ -1,5 +1,6 @@
 """Measuring what a model leaves of the data, against the noise that it assumes."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,8 +17,8 @@ from jaxsbl.linalg import (
     safe_divide,
     safe_sqrt,
 )
-from jaxsbl.model.factors import Factor
 from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.temporal import Factor, TemporalFactor
 
 
 class Misfit(NamedTuple):
@@ -46,6 +47,8 @@ def measure_misfit(
     problem: Problem, parameters: Parameters, factor: Factor, whitened: Problem
 ) -> Misfit:
     """Along the unused blocks of a problem that has only a few. ``whitened`` is by ``factor``."""
+    if isinstance(factor, TemporalFactor):
+        whitened = replace(whitened, data=factor.residuals())
     probes = _probes(problem, whitened, parameters)
     # If the model is right, B = Φᴴ Σ⁻¹ S Σ⁻¹ Φ is a Wishart matrix whose mean is A = Φᴴ Σ⁻¹ Φ.
     a, b = gram(probes), gram(matmul(probes, whitened.data))
@@ -64,9 +67,11 @@ def measure_misfit(
 
     if problem.courses is not None:
         # The sum of the squared autocorrelations shows correlation in time far more precisely.
-        spectrum = abs2(jnp.fft.fft(matmul(probes, factor.whiten(problem.courses)))).sum(
-            axis=(0, 1)
-        )
+        if isinstance(factor, TemporalFactor):
+            courses = whitened.data[..., : problem.courses.shape[-1]]
+        else:
+            courses = factor.whiten(problem.courses)
+        spectrum = abs2(jnp.fft.fft(matmul(probes, courses))).sum(axis=(0, 1))
         peakedness = abs2(safe_divide(spectrum, spectrum.mean())).mean() / (1 + squares)
         count = jnp.minimum(whitened.snapshots, len(spectrum))
         deviation = 2 * squares * jnp.sqrt(jnp.maximum(peakedness, 1) / count)

@@ -1,5 +1,6 @@
 """The posterior mean and variance of the amplitudes, at the cost of the support where it can."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -24,10 +25,12 @@ from jaxsbl.linalg import (
     solve_upper,
     span_basis,
 )
+from jaxsbl.model import filtering
 from jaxsbl.model.factors import differentiable_factor, ridge_system
 from jaxsbl.model.inputs import Inputs
 from jaxsbl.model.priors import mix_blocks
 from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.temporal import TemporalFactor, over_time
 from jaxsbl.solvers.selection import capacities
 
 Moments = tuple[Array, Array]
@@ -69,6 +72,30 @@ def _moments_jvp(counts: tuple[int, ...], primals: tuple, tangents: tuple) -> tu
 
     either = partial(on_support, parameters.gamma, count, in_span, _by_filters)
     return jax.jvp(either, primals, tangents)
+
+
+def moments_in_time(counts: tuple[int, ...], problem: Problem, parameters: Parameters) -> Moments:
+    """`moments` under a `Temporal` prior, of the problem's series. Each snapshot has a variance."""
+    # The mean of single snapshots is not needed, nor are rows that no atom reaches.
+    variance = moments(
+        counts, replace(problem, data=problem.data[..., :0], series=None), parameters
+    )[1]
+    problem = problem.shortened()
+    factor = over_time(problem, parameters, differentiable_factor(problem, parameters))
+    squares = abs2(mean_filters(problem, parameters, factor.rows))
+    added = matmul(squares.mT, filtering.added_variance(factor.channels))
+    return mean_in_time(problem, parameters, factor), variance[..., None] + added
+
+
+def mean_in_time(problem: Problem, parameters: Parameters, factor: TemporalFactor) -> Array:
+    """The posterior mean for the series that a factor has filtered."""
+    smoothed = filtering.coloured(factor.channels.process, factor.scores.signal)
+    return matmul(adjoint(mean_filters(problem, parameters, factor.rows)), smoothed)
+
+
+def mean_filters(problem: Problem, parameters: Parameters, whitener: Array) -> Array:
+    """`wiener`, for any matrix that whitens by Σ."""
+    return wiener(problem, parameters, problem.dictionary.mapped(whitener).columns())[0]
 
 
 def _suits_ridge(problem: Problem, count: int) -> bool:

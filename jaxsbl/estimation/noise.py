@@ -129,5 +129,5 @@ def _has_collapsed(problem: Problem, absorbed: Array) -> Array:
 def _absorbed_share(problem: Problem, solution: Solution) -> Array:
     """About how much of the noise the blocks that are not significant have taken for signal."""
     doubt = jnp.maximum(1 - rough_gains(problem, solution) / significant_gain(problem), 0) ** 2
-    absorbed = problem.bins * problem.size * jnp.sum(strengths(problem, solution) * doubt)
+    absorbed = jnp.sum(problem.amplitudes * strengths(problem, solution) * doubt)
     return absorbed / jnp.maximum(problem.rank.sum(), 1)

@@ -64,20 +64,22 @@ def reweighted(
 
 
 @entry_point
-def weighted(inputs: Inputs, weights: Weights, scale: Any) -> tuple[Array, Array]:
-    """Data whose snapshots count by their weights, and each row's noise given the typical one."""
+def weighted(inputs: Inputs, weights: Weights, scale: Any) -> tuple[Array, Array, Array | None]:
+    """Data whose snapshots count by their weights, each row's noise, and `Inputs.gains`."""
     is_measured = _energies(inputs.data, inputs).any(axis=0)
     shares = weights.snapshots / jnp.mean(weights.snapshots, where=is_measured)
-    data = _columns(inputs.data, inputs) * jnp.sqrt(jnp.nan_to_num(shares, nan=1))
-    noise = scale[..., None] / weights.rows
-    return data.reshape(inputs.data.shape), jnp.broadcast_to(noise, inputs.dictionary.shape[:-1])
+    factors = jnp.sqrt(jnp.nan_to_num(shares, nan=1))
+    data = (_columns(inputs.data, inputs) * factors).reshape(inputs.data.shape)
+    noise = jnp.broadcast_to(scale[..., None] / weights.rows, inputs.dictionary.shape[:-1])
+    return data, noise, None if inputs.gains is None else inputs.gains * factors
 
 
 def with_noise(inputs: Inputs, weights: Weights, scale: Any, weighs_data: bool) -> Inputs:
     """The inputs with the noise of each row given, and if asked with their snapshots weighted."""
-    data, noise = weighted(inputs, weights, scale)
-    data = data if weighs_data else inputs.data
-    return replace(inputs, data=data, noise=noise, is_noise_given=True)
+    data, noise, gains = weighted(inputs, weights, scale)
+    # A Temporal prior ties the snapshots together, so its posterior needs their weights too.
+    data = data if weighs_data or gains is not None else inputs.data
+    return replace(inputs, data=data, noise=noise, gains=gains, is_noise_given=True)
 
 
 def _columns(array: Array, inputs: Inputs) -> Array:
@@ -115,7 +117,8 @@ def _from_residuals(
     fitted = matmul(inputs.dictionary.astype(mean.dtype), _columns(mean, inputs))
     energies = _energies(_columns(inputs.data, inputs) - fitted, inputs)
     sensors = inputs.measured.sum()
-    freedom = jnp.maximum(sensors - jnp.count_nonzero(gamma) * inputs.prior.size, sensors // 4 + 1)
+    sizes = inputs.prior.size if inputs.layout is None else inputs.layout.sizes
+    freedom = jnp.maximum(sensors - jnp.sum((gamma != 0) * sizes), sensors // 4 + 1)
     loudness = (old.rows[:, None] * energies).sum(axis=0)
     snapshots = _student_weights(loudness, _parts(inputs) * freedom)
     # Rows differ a little in how closely they are fitted, which many snapshots would make

@@ -5,28 +5,34 @@ They are rounds of one loop, each with one call of `minimize`, so that a solver 
     FIRST ──▶ THIN ──▶ POLISH ──▶ FINAL ──▶ PRUNE
       └── if its noise can be trusted ────────┘
 
-A fit whose noise is given begins at FINAL.
+A fit whose noise is given begins at FINAL. One that continues from an earlier fit begins at RESUME,
+which stands for every phase up to POLISH, and with pruning for FINAL too.
 """
 
 from dataclasses import replace
 from enum import IntEnum, auto
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.estimation import noise, thinning
+from jaxsbl.estimation import continuing, noise, thinning
+from jaxsbl.estimation.clustering import solve_clusters
 from jaxsbl.estimation.pruning import Examined, examine, without_insignificant
 from jaxsbl.linalg import loop_until_stopped, select
+from jaxsbl.model.priors import Clusters
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.driver import OUTGROWN, Progress, Solution, Task, begin, minimize
+from jaxsbl.solvers.newton import Newton
 from jaxsbl.solvers.start import Schedule, dense_start, sketch_of
 
 _POLISHING_STEPS = 200
+# The search for runs lowers the noise from this share of the data's power.
+_FIRST_SHARE_OF_CLUSTERS = 0.5
 
 
 class Phase(IntEnum):
@@ -41,6 +47,8 @@ class Phase(IntEnum):
     PRUNE = auto()
     """Refit, after dropping blocks that are not significant."""
     DONE = auto()
+    RESUME = auto()
+    """Refit the significant blocks of an earlier fit, and any unknown noise."""
 
 
 class _Plan(NamedTuple):
@@ -61,6 +69,8 @@ class _Job(NamedTuple):
     """Of FINAL, but for an estimated noise."""
     proposal: noise.Proposal | None
     prune: bool
+    fallback: _Plan | None = None
+    """What follows RESUME if the earlier support no longer serves. None if nothing is resumed."""
 
 
 class _State(NamedTuple):
@@ -72,6 +82,8 @@ class _State(NamedTuple):
     """The steps and the status of the fit before it was pruned."""
     search: thinning.Search | None = None
     estimate: Solution | None = None
+    has_resumed: ArrayLike | None = None
+    """Whether RESUME gave the estimate."""
 
 
 class Solved(NamedTuple):
@@ -89,17 +101,26 @@ def solve(
     has_init: bool,
     proposal: noise.Proposal | None,
     prune: bool,
+    continues: bool = False,
 ) -> Solved:
-    """Run the phases. With a ``proposal`` the noise is estimated, and the solver is `Newton`."""
-    sketch = None
+    """Run the phases. With a ``proposal`` the noise is estimated, and the solver is `Newton`.
+
+    If it ``continues``, the given parameters are those of an earlier fit.
+    """
+    sketch, learns_noise = None, proposal is not None
     if problem.capacity is not None:
         problem = problem.with_whitener_applied()
         sketch = sketch_of(problem)
         proposal = proposal and noise.propose_from_sketch(problem, sketch, proposal)
+    if isinstance(problem.prior, Clusters):
+        return _solve_clusters(solver, problem, given, has_init, learns_noise, prune, continues)
     restarts = jnp.logical_not(solver.adopts(problem, given.gamma)) if has_init else True
-    given = given if proposal is None else given._replace(noise=proposal.levels)
+    progress = begin(problem, given, learns_noise)
+    if continues:
+        progress, is_current = continuing.assess(problem, progress, learns_noise)
+        restarts |= ~is_current
+    earlier, given = given, given if proposal is None else given._replace(noise=proposal.levels)
     job = _Job(solver, problem, sketch, _Plan(Phase.FINAL, given, restarts), proposal, prune)
-    progress = begin(problem, given, learns_noise=proposal is not None)
     if proposal is None and not prune:
         return Solved(minimize(solver, problem, _task(job, job.final), progress).solution)
 
@@ -107,6 +128,13 @@ def solve(
     state = _State(_Plan(jnp.int32(phase), given, jnp.asarray(restarts)), progress, zero, zero)
     if proposal is not None:
         state = state._replace(search=thinning.begin(given), estimate=progress.solution)
+    if continues and type(solver) is Newton:
+        # Without pruning, the noise of the eigenvalues needs only FIRST, from the earlier γ.
+        resumes = ~restarts & (prune or ~cast(noise.Proposal, proposal).is_from_eigenvalues)
+        part = earlier._replace(gamma=continuing.significant_part(problem, progress))
+        job = job._replace(fallback=state.plan._replace(restarts=jnp.array(True)))
+        plan = select(resumes, _Plan(Phase.RESUME, part), state.plan)
+        state = state._replace(plan=plan, has_resumed=jnp.array(False))
     advance = partial(_advance, job)
     last = loop_until_stopped(problem.stop, lambda x: x.plan.phase != Phase.DONE, advance, state)
 
@@ -114,7 +142,30 @@ def solve(
     solution = last.progress.solution._replace(steps=last.steps, status=status)
     if proposal is None or last.search is None:
         return Solved(solution)
-    return Solved(solution, last.estimate, proposal.is_from_eigenvalues & last.search.is_new)
+    kept_proposal = proposal.is_from_eigenvalues & last.search.is_new
+    if last.has_resumed is not None:
+        kept_proposal &= jnp.logical_not(last.has_resumed)
+    return Solved(solution, last.estimate, kept_proposal)
+
+
+def _solve_clusters(
+    solver: Solver,
+    problem: Problem,
+    given: Parameters,
+    has_init: bool,
+    learns_noise: bool,
+    prune: bool,
+    continues: bool,
+) -> Solved:
+    """`Clusters` has one search for its runs and the noise, in place of the phases."""
+    restarts = ~jnp.any(given.gamma > 0) if has_init else jnp.array(True)
+    if continues:
+        restarts |= ~continuing.assess(problem, begin(problem, given), learns_noise)[1]
+    if learns_noise:
+        first = problem.levels_at(_FIRST_SHARE_OF_CLUSTERS)
+        given = given._replace(noise=jnp.where(restarts | (not continues), first, given.noise))
+    solution = solve_clusters(solver, problem, given, restarts, learns_noise, prune)
+    return Solved(solution, solution if learns_noise else None)
 
 
 def _task(job: _Job, plan: _Plan) -> Task:
@@ -133,10 +184,14 @@ def _task(job: _Job, plan: _Plan) -> Task:
         return task
     is_joint = (phase == Phase.FIRST) & ~proposal.is_from_eigenvalues
     return task._replace(
-        learns_noise=is_joint | (phase == Phase.POLISH),
+        learns_noise=is_joint | (phase == Phase.POLISH) | _is_resuming(job, phase),
         holds_prior=is_thinning,
         gives_up=lambda solution: is_joint & noise.is_worth_giving_up(job.problem, solution),
     )
+
+
+def _is_resuming(job: _Job, phase: ArrayLike) -> ArrayLike:
+    return job.fallback is not None and phase == Phase.RESUME
 
 
 def _advance(job: _Job, state: _State) -> _State:
@@ -151,10 +206,15 @@ def _advance(job: _Job, state: _State) -> _State:
     progress = minimize(solver, job.problem, _task(job, state.plan), start)
 
     state, solution = state._replace(progress=progress), progress.solution
+    if job.fallback is not None:
+        state, falls_back = _after_resuming(job, state)
+        phase = state.plan.phase
     if job.proposal is None:
         state = state._replace(plan=_after_fit(job, solution, examine(job.problem, progress)))
     else:
         state, phase = _after_estimating(job, job.proposal, state)
+    if job.fallback is not None:
+        state = state._replace(plan=select(falls_back, job.fallback, state.plan))
 
     is_outgrown = solution.status == OUTGROWN
     is_reported = (phase == Phase.FINAL) | is_outgrown
@@ -164,6 +224,21 @@ def _advance(job: _Job, state: _State) -> _State:
         steps=jnp.where(is_reported, solution.steps, state.steps),
         status=jnp.where(is_reported, solution.status, state.status),
     )
+
+
+def _after_resuming(job: _Job, state: _State) -> tuple[_State, Array]:
+    """Count a round of RESUME as the last phase that it stands for, and say whether it failed."""
+    is_resuming, solution = state.plan.phase == Phase.RESUME, state.progress.solution
+    lacks = partial(continuing.lacks_a_block, job.problem, state.progress)
+    fails = lax.cond(is_resuming, lambda: lacks() | (solution.status > 0), lambda: jnp.array(False))
+    phase = jnp.where(is_resuming, Phase.FINAL if job.prune else Phase.POLISH, state.plan.phase)
+    state = state._replace(
+        plan=state.plan._replace(phase=phase.astype(jnp.int32)),
+        has_resumed=state.has_resumed | (is_resuming & ~fails),
+    )
+    if job.proposal is not None:
+        state = state._replace(estimate=select(is_resuming, solution, state.estimate))
+    return state, fails
 
 
 def _after_fit(job: _Job, solution: Solution, examined: Examined) -> _Plan:

@@ -16,11 +16,13 @@ from jaxsbl.linalg import (
     identity_like,
     largest,
     matmul,
+    safe_divide,
     safe_sqrt,
 )
 from jaxsbl.model.curvature import coherence
-from jaxsbl.model.evidence import in_support
+from jaxsbl.model.evidence import in_support, whitened_traces
 from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.temporal import TemporalFactor
 from jaxsbl.solvers.driver import Progress, Solution
 from jaxsbl.solvers.selection import scatter, working_size
 
@@ -61,10 +63,31 @@ def gains_of(whitened: Problem, parameters: Parameters) -> Gains:
     factor, residuals = cholesky_solve(identity_like(leverage) - leverage, projections)
     explained = parameters.gamma * abs2(residuals).sum(axis=(0, 2, 3))
     change = 2 * jnp.log(diagonal(factor)).sum(axis=(0, 2)) + explained
+    return _gains(whitened, parameters, columns, change)
+
+
+def _gains_in_time(whitened: Problem, parameters: Parameters, factor: TemporalFactor) -> Gains:
+    """`gains_of` under a `Temporal` prior: a sum over the eigenvectors of the correlation in time.
+
+    Each is taken to have the block's overall q/s, which spares finding them.
+    """
+    columns = whitened.columns(parameters)
+    s, q = whitened_traces(whitened, columns, whitened.data)
+    weights = factor.mode_weights() / factor.scores.signal_trace[..., None]
+    sums = matmul(weights.mT, abs2(columns)).sum(axis=0)
+    each = sums.reshape(len(sums), whitened.blocks, -1).sum(axis=-1) / whitened.amplitudes
+    leverage = parameters.gamma * each
+    terms = jnp.log1p(-leverage) + safe_divide(q, s) * leverage / (1 - leverage)
+    change = whitened.amplitudes * terms.sum(axis=0) / whitened.snapshots
+    return _gains(whitened, parameters, columns, change)
+
+
+def _gains(whitened: Problem, parameters: Parameters, columns: Array, change: Array) -> Gains:
+    """From the rise in cost if each block were dropped."""
     # A block so strong that 1 − leverage rounds to 0 gives NaN.
     known = (parameters.gamma > 0) & ~jnp.isnan(change)
     gains = jnp.where(known, whitened.nats * change, jnp.inf)
-    return Gains(gains, coherence(columns, size))
+    return Gains(gains, coherence(columns, whitened.size))
 
 
 class Examined(NamedTuple):
@@ -86,24 +109,31 @@ def examine(problem: Problem, progress: Progress) -> Examined:
     factor = progress.factor.without_atoms()
     whitened = factor.whitened(part)
     misfit = measure_misfit(part, parameters, factor, whitened)
+    if isinstance(factor, TemporalFactor):
+        return Examined(blocks, _gains_in_time(whitened, parameters, factor), misfit)
     return Examined(blocks, gains_of(whitened, parameters), misfit)
 
 
 def without_insignificant(problem: Problem, solution: Solution, examined: Examined) -> Array:
     """γ, less the weakest of the blocks that are not significant."""
-    dispersion, excess = examined.misfit
-    limit = significant_gain(problem) * dispersion
-    # An excess raises every block's gain, and widens its spread. It can be blamed on the dictionary
-    # only while it is small beside the strongest source: past that it is the weaker sources, and
-    # dropping them would raise it until none was left.
-    from_excess = problem.nats * problem.bins * problem.size * (excess - jnp.log1p(excess))
-    raised = (jnp.sqrt(limit * (1 + excess)) + safe_sqrt(from_excess)) ** 2
-    limit = jnp.clip(rough_gains(problem, solution).max() / 10, limit, raised)
-    dropped = examined.gains.droppable(limit)
+    dropped = examined.gains.droppable(least_gain(problem, solution, examined))
     # Solvers other than Newton leave many blocks that are only on their way to zero.
     gamma = solution.parameters.gamma
     gamma *= in_support(gamma, solution.s, solution.q)
     return gamma.at[examined.blocks].multiply(~dropped)
+
+
+def least_gain(problem: Problem, solution: Solution, examined: Examined) -> Array:
+    """What the examined blocks must gain to be significant, given the misfit."""
+    (dispersion, excess), is_unequal = examined.misfit, problem.dictionary.layout is not None
+    limit = significant_gain(problem) * dispersion
+    # An excess raises every block's gain, and widens its spread. It can be blamed on the dictionary
+    # only while it is small beside the strongest source: past that it is the weaker sources, and
+    # dropping them would raise it until none was left.
+    amplitudes = problem.take(examined.blocks).amplitudes if is_unequal else problem.amplitudes
+    from_excess = problem.nats * amplitudes * (excess - jnp.log1p(excess))
+    raised = (jnp.sqrt(limit * (1 + excess)) + safe_sqrt(from_excess)) ** 2
+    return jnp.clip(rough_gains(problem, solution).max() / 10, limit, raised)
 
 
 def significant_gain(problem: Problem) -> Array:
@@ -116,7 +146,7 @@ def significant_gain(problem: Problem) -> Array:
 
 def strengths(problem: Problem, solution: Solution) -> Array:
     """Each block's power over that of everything else along it, such as noise and other blocks."""
-    leverage = solution.parameters.gamma * solution.s / (problem.bins * problem.size)
+    leverage = solution.parameters.gamma * solution.s / problem.amplitudes
     return leverage / jnp.maximum(1 - leverage, 8 * epsilon(leverage))
 
 
@@ -128,4 +158,4 @@ def directions_left(problem: Problem, solution: Solution) -> Array:
 def rough_gains(problem: Problem, solution: Solution) -> Array:
     """The gain of every block, which is exact for single atoms at a stationary point."""
     powers = strengths(problem, solution)
-    return problem.nats * problem.bins * problem.size * (powers - jnp.log1p(powers))
+    return problem.nats * problem.amplitudes * (powers - jnp.log1p(powers))

@@ -177,8 +177,11 @@ def _price(problem: Problem, solution: Solution, nats: Array) -> Array:
     count = used.sum(dtype=nats.dtype)
     counts = jnp.stack([count, problem.choices - count])
     powers = 1 + strengths(problem, solution)
-    relative = powers / jnp.maximum(safe_divide(jnp.sum(used * powers), count), 1)
-    information = nats * problem.bins * problem.size
-    unequal = -information * jnp.sum(used * jnp.log(relative))
-    each = _PRICE + jnp.log(jnp.maximum(information, 1)) / 3
-    return jnp.minimum(1 + unequal, each * count) - xlogy(counts, counts / problem.choices).sum()
+    amplitudes = used * problem.amplitudes
+    relative = powers / jnp.maximum(
+        safe_divide(jnp.sum(amplitudes * powers), amplitudes.sum(dtype=nats.dtype)), 1
+    )
+    information = nats * amplitudes
+    unequal = -jnp.sum(information * jnp.log(relative))
+    each = jnp.sum(used * (_PRICE + jnp.log(jnp.maximum(information, 1)) / 3))
+    return jnp.minimum(1 + unequal, each) - xlogy(counts, counts / problem.choices).sum()

@@ -209,6 +209,21 @@ def _basis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
+def eigenvectors(matrix: Array) -> Array:
+    """Those of a Hermitian matrix of norm about 1. Ones with equal eigenvalues do not mix."""
+    return eigh(matrix)[1]
+
+
+@eigenvectors.defjvp
+def _eigenvectors_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    vectors = eigenvectors(*primals)
+    rotated, change = (matmul(adjoint(vectors), matmul(x[0], vectors)) for x in (primals, tangents))
+    gaps = diagonal(rotated)[..., None, :] - diagonal(rotated)[..., None]
+    slopes = safe_divide(1, jnp.where(jnp.abs(gaps) > epsilon(gaps) ** 0.6, gaps, 0))
+    return vectors, matmul(vectors, slopes * change)
+
+
+@jax.custom_jvp
 def tail_projector(matrix: Array, values: Array, vectors: Array, tail: Array) -> Array:
     """The projector on the eigenvectors of ``matrix`` that ``tail`` marks.
 

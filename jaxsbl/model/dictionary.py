@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxsbl.linalg import is_sharded, matmul
 from jaxsbl.model.parts import STATIC, pytree
+from jaxsbl.model.unequal import Layout
 from jaxsbl.model.whitening import whiten
 
 R = TypeVar("R")
@@ -37,6 +38,8 @@ class Dictionary:
     """Of the whitened columns."""
     constants: Array | None = None
     """Which atoms the user gave as constant over the sensors, like a regression's intercept."""
+    layout: Layout | None = None
+    """The true sizes of the blocks, if they differ."""
 
     @property
     def blocks(self) -> int:
@@ -82,7 +85,8 @@ class Dictionary:
         """Only the listed blocks."""
         take = partial(jnp.take, indices=self.atoms_of(blocks), axis=-1, mode="clip")
         matrix, constants = jax.tree.map(take, (self.matrix, self.constants))
-        return replace(self, matrix=matrix, constants=constants)
+        layout = jax.tree.map(lambda sizes: sizes[blocks], self.layout)
+        return replace(self, matrix=matrix, constants=constants, layout=layout)
 
     def over_tiles(self, function: Callable[["Dictionary", Array], R]) -> R:
         """Join ``function(tile, its first block)`` along last axes, which run over blocks or atoms.
@@ -93,7 +97,7 @@ class Dictionary:
 
         def run(first: Array) -> R:
             matrix = lax.dynamic_slice_in_dim(self.matrix, first * self.size, tile * self.size, 2)
-            return function(replace(self, matrix=matrix, constants=None), first)
+            return function(replace(self, matrix=matrix, constants=None, layout=None), first)
 
         def blank(part: jax.ShapeDtypeStruct) -> Array:
             return jnp.zeros((*part.shape[:-1], part.shape[-1] // tile * self.blocks), part.dtype)

@@ -17,7 +17,8 @@ from jaxsbl.model.masks import filled, find_measured, zeroed
 from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, SensorNoise, WhiteNoise
 from jaxsbl.model.parts import STATIC, pytree
 from jaxsbl.model.precision import is_single
-from jaxsbl.model.priors import Prior
+from jaxsbl.model.priors import Prior, Temporal, with_phase
+from jaxsbl.model.unequal import Layout, check_sizes
 
 
 @jax.tree_util.register_pytree_node_class
@@ -82,6 +83,10 @@ class Inputs:
     """Whether the snapshots have the shape of a covariance, and so may be one by mistake."""
     is_stored_single: bool = field(metadata=STATIC)
     """Whether the user's own data has only single precision, however it has been widened since."""
+    layout: Layout | None = None
+    """Of blocks of unequal sizes, which ``dictionary`` fills up with zeros to the largest."""
+    gains: Any = None
+    """For a `Temporal` prior, the factor on the signal in each snapshot: 0 if it is missing."""
 
     @property
     def bin_shape(self) -> tuple[int, ...]:
@@ -95,6 +100,15 @@ class Inputs:
     def width(self) -> int:
         """The columns of the data."""
         return self.data.size // math.prod(self.dictionary.shape[:-1])
+
+    @property
+    def block_size(self) -> int | tuple[int, ...]:
+        """As the user gave it."""
+        return self.prior.size if self.layout is None else tuple(self.layout.sizes.tolist())
+
+    def user_atoms(self, array: Array, axis: int) -> Array:
+        """An array with an entry for each atom along an axis, without those that fill blocks up."""
+        return array if self.layout is None else self.layout.gathered(array, axis)
 
     def noise_shape(self, dimensions: int) -> tuple[int, ...]:
         """The shape of a fitted noise with so many dimensions."""
@@ -166,7 +180,7 @@ def check_inputs(
 ) -> Inputs:
     """Gather the arguments that the public functions share, raising for any wrong shape."""
     atoms = check_dictionary(dictionary)
-    prior = _check_prior(atoms.shape, prior)
+    prior, layout = _check_prior(atoms.shape, prior)
     samples, is_covariance = check_data(atoms.shape, data), isinstance(data, Covariance)
     is_noise_given = not (noise is None or isinstance(noise, Noise))
     model = noise if isinstance(noise, Noise) else WhiteNoise()
@@ -179,6 +193,7 @@ def check_inputs(
     measured = find_measured(atoms, samples, level, is_covariance)
     rows = atoms.ndim - 2
     atoms = as_array("dictionary", zeroed(atoms, measured.sensors, rows))
+    atoms = atoms if layout is None else layout.spread(atoms)
     sensor_axes = range(rows, rows + 1 + is_covariance)
     samples = as_array("data", zeroed(samples, measured.sensors, *sensor_axes))
     level = None if level is None else as_array("noise", filled(level, np.nan))
@@ -187,6 +202,7 @@ def check_inputs(
     if any(map(is_complex, jax.tree.leaves((level, prior)))):
         dtype = jnp.promote_types(dtype, jnp.complex64)
     real = np.finfo(dtype).dtype
+    prior = with_phase(prior) if dtype.kind == "c" else prior
 
     def in_precision(array: Array) -> Array:
         return cast_to(array, dtype if is_complex(array) else real)
@@ -196,6 +212,11 @@ def check_inputs(
     snapshots = data.snapshots if isinstance(data, Covariance) else columns
     if isinstance(model, ImpulsiveNoise) and is_covariance:
         raise ValueError("ImpulsiveNoise needs the snapshots, which a Covariance has lost")
+    gains = None
+    if isinstance(prior, Temporal):
+        if is_covariance:
+            raise ValueError("Temporal needs the snapshots in order, which a Covariance has lost")
+        gains = (np.ones(width) if measured.snapshots is None else measured.snapshots).astype(real)
     if isinstance(model, SensorNoise) and not is_traced(snapshots) and np.min(snapshots) < 2:
         raise ValueError(
             "one snapshot cannot determine a variance for each sensor: pass more, or use "
@@ -215,6 +236,8 @@ def check_inputs(
         is_covariance=is_covariance,
         is_square=not is_covariance and sensors == width > 1,
         is_stored_single=is_stored_single,
+        layout=layout,
+        gains=gains,
     )
 
 
@@ -222,15 +245,12 @@ def _is_inexact(array: Array) -> bool:
     return array.dtype.kind in "fc"
 
 
-def _check_prior(shape: tuple[int, ...], prior: Prior | None) -> Prior:
+def _check_prior(shape: tuple[int, ...], prior: Prior | None) -> tuple[Prior, Layout | None]:
     prior = Prior(1) if prior is None else prior
     if not isinstance(prior, Prior):
         raise ValueError(f"prior must be None, Blocks(size, rho) or another Prior, not {prior!r}")
-    if shape[-1] % prior.size:
-        raise ValueError(
-            f"the atoms of a dictionary of shape {shape} do not split into blocks of {prior.size}"
-        )
-    return prior.checked()
+    size, layout = check_sizes(shape, prior.size)
+    return (prior if size == prior.size else replace(prior, size=size)).checked(), layout
 
 
 def require_known(name: str, inputs: Inputs) -> None:

@@ -93,6 +93,6 @@ def _intercept(problem: Problem) -> tuple[Array, Array]:
     """
     constants = problem.dictionary.constants
     assert constants is not None
-    first = replace(problem.dictionary, size=1).take(constants.argmax(keepdims=True))
+    first = replace(problem.dictionary, size=1, layout=None).take(constants.argmax(keepdims=True))
     intercept = first.columns() * constants.any()
     return intercept, safe_divide(adjoint(intercept), abs2(intercept).sum(axis=1, keepdims=True))

@@ -45,22 +45,26 @@ def padded(inputs: Inputs, gamma: Array | None = None) -> tuple[Inputs, Any]:
     # A user's own noise model may hold arrays over the sensors.
     can_add_sensors = type(inputs.noise_model) in (WhiteNoise, ScaledNoise, SensorNoise)
     sensors = bucket(sensors) if can_add_sensors and _may_pad(inputs.data) else sensors
-    blocks = -(-bucket(atoms) // inputs.prior.size)
+    blocks, layout = -(-bucket(atoms) // inputs.prior.size), inputs.layout
+    if layout is not None:
+        blocks = bucket(inputs.blocks)
+        layout = replace(layout, sizes=np.maximum(pad(layout.sizes, (blocks,)), 1))
 
     def over_sensors(array: Any, axes: int) -> Array:
-        return _pad(array, (*bins, *[sensors] * axes, *array.shape[len(bins) + axes :]))
+        return pad(array, (*bins, *[sensors] * axes, *array.shape[len(bins) + axes :]))
 
     noise = inputs.noise
     if noise is not None and noise.ndim > len(bins):
         noise = over_sensors(noise, noise.ndim - len(bins))
     inputs = replace(
         inputs,
-        dictionary=_pad(inputs.dictionary, (*bins, sensors, blocks * inputs.prior.size)),
+        dictionary=pad(inputs.dictionary, (*bins, sensors, blocks * inputs.prior.size)),
         data=over_sensors(inputs.data, 1 + inputs.is_covariance),
         noise=noise,
-        measured=_pad(inputs.measured, (sensors,)),
+        measured=pad(inputs.measured, (sensors,)),
+        layout=layout,
     )
-    return with_padded_snapshots(inputs), None if gamma is None else _pad(gamma, (blocks,))
+    return with_padded_snapshots(inputs), None if gamma is None else pad(gamma, (blocks,))
 
 
 def with_padded_snapshots(inputs: Inputs) -> Inputs:
@@ -71,7 +75,9 @@ def with_padded_snapshots(inputs: Inputs) -> Inputs:
     *rows, snapshots = data.shape
     doubled = 2 ** (snapshots - 1).bit_length()
     is_small = doubled * math.prod(rows) <= _FEW_ENTRIES or snapshots < 8
-    return replace(inputs, data=_pad(data, (*rows, doubled if is_small else bucket(snapshots))))
+    snapshots = doubled if is_small else bucket(snapshots)
+    gains = None if inputs.gains is None else pad(inputs.gains, (snapshots,))
+    return replace(inputs, data=pad(data, (*rows, snapshots)), gains=gains)
 
 
 def trimmed(array: Any, shape: tuple[int, ...]) -> Any:
@@ -88,7 +94,8 @@ def _may_pad(array: Any) -> bool:
     return not isinstance(array, jax.Array) or len(array.devices()) == 1
 
 
-def _pad(array: Any, shape: tuple[int, ...]) -> Any:
+def pad(array: Any, shape: tuple[int, ...]) -> Any:
+    """An array that is not traced, with zeros after the end of each axis."""
     if array.shape == shape:
         return array
     larger = np.zeros(shape, array.dtype)

@@ -1,21 +1,28 @@
 """Priors on the amplitudes: block b of adjacent atoms has the prior N(0, γ_b C)."""
 
-from dataclasses import field
+from collections.abc import Sequence
+from dataclasses import field, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import correlation_spectrum, epsilon, follow_root, matmul
+from jaxsbl.linalg import abs2, correlation_spectrum, epsilon, follow_root, matmul
 from jaxsbl.model.arrays import as_array, is_complex
 from jaxsbl.model.parts import STATIC, Part, pytree
 from jaxsbl.model.whitening import is_covariance
 
 LARGEST_UNKNOWN = 0.9999
 """A prior's unknowns are learned between 0 and this."""
+
+# A learned phase is this many radians times its unknown's distance from ½. Two turns keep the
+# bounds of the unknown half a turn away from any starting phase.
+_PHASE_RANGE = 4 * np.pi
+# exp(iθ) may have a modulus this far above 1 once it is rounded to single precision.
+_ROUNDED_MODULUS = 1e-6
 
 
 @pytree
@@ -26,12 +33,18 @@ class Prior(Part):
     unknowns for `fit` to learn, write `unknowns` too. Other fields must be numbers or arrays.
     """
 
-    size: int = field(metadata=STATIC)
+    size: Any = field(metadata=STATIC)
+    """Atoms in each block, or a list of sizes. The methods see only the largest of a list."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.size, Integral) or self.size < 1:
-            raise ValueError(f"size must be a positive integer, not {self.size!r}")
+        size = self.size.tolist() if hasattr(self.size, "tolist") else self.size
+        sizes = size if isinstance(size, Sequence) else [size]
+        if not len(sizes) or not all(isinstance(each, Integral) and each > 0 for each in sizes):
+            raise ValueError(
+                f"size must be a positive integer or a list of them, not {self.size!r}"
+            )
+        object.__setattr__(self, "size", tuple(map(int, size)) if sizes is size else size)
 
     def unknowns(self) -> ArrayLike | None:
         """The starting values of what is learned, each in [0, 1); None if nothing is."""
@@ -75,44 +88,67 @@ class _KnownCorrelation(Prior):
 
 
 @pytree
-class Blocks(Prior):
+class Autoregressive(Prior):
+    """What `Blocks` and `Temporal` share: a process x_m = ρ x_m−1 + u_m, whose ρ may be learned."""
+
+    rho: ArrayLike | None = None
+    _has_phase: bool = field(default=False, kw_only=True, repr=False, metadata=STATIC)
+    """Whether the unknowns are the modulus of ρ and its phase, as they are for complex data."""
+
+    def unknowns(self) -> ArrayLike | None:
+        if self.rho is not None:
+            return None
+        # Learning starts between independent and strongly correlated, with no phase.
+        return np.array([0.5, 0.5]) if self._has_phase else 0.5
+
+    def unknowns_at(self, rho: Array) -> Array:
+        """The unknowns that `report` ``rho``, or the nearest that they can."""
+        if not self._has_phase:
+            return jnp.clip(rho.real, 0, LARGEST_UNKNOWN)
+        modulus = jnp.minimum(jnp.abs(rho), LARGEST_UNKNOWN)
+        return jnp.stack([modulus, 0.5 + jnp.angle(rho) / _PHASE_RANGE])
+
+    def report(self, unknowns: Any) -> Any:
+        """ρ."""
+        if self.rho is not None:
+            return self.rho
+        if not self._has_phase:
+            return unknowns
+        # A phase of exactly 0 has no derivative, so steps hold it there until it proves significant.
+        phase = jnp.where(unknowns[1] == 0.5, 0, _PHASE_RANGE * (unknowns[1] - 0.5))
+        return unknowns[0] * jnp.exp(1j * phase)
+
+    def is_valid(self, unknowns: Any) -> Array:
+        return is_correlation(self.report(unknowns))
+
+
+@pytree
+class Blocks(Autoregressive):
     """Adjacent atoms that are switched on together: block b has the prior N(0, γ_b C).
 
     Parameters
     ----------
     size
-        Atoms in each block.
+        Atoms in each block, or a list with the size of each block in turn.
     rho
-        The correlation ρ of neighbours within a block, in [0, 1], so that C_ij = ρ^|i − j|.
-        ``None`` learns it. A positive semidefinite matrix of shape (size, size) is C itself.
+        The correlation ρ = E[x_m+1 x̄_m] / γ of neighbours within a block, real or complex, with
+        |ρ| ≤ 1. Then C_ij = ρ^(i − j) for i ≥ j. ``None`` learns it, with a phase if the data is
+        complex and the phase is significant. A positive semidefinite matrix of shape (size, size)
+        is C itself. With a list of sizes it is that of the largest block, and the others take its
+        first rows and columns.
     """
 
     rho: ArrayLike | None = 0.0
 
-    def unknowns(self) -> float | None:
-        # Learning starts between independent and strongly correlated.
-        return 0.5 if self.rho is None else None
-
     def correlation(self, unknowns: Any) -> Array | None:
-        if self.size == 1:
-            return None
-        lags = np.abs(np.subtract.outer(*[np.arange(self.size, dtype=np.int32)] * 2))
-        # The second derivative of 0⁰ would be NaN.
-        return jnp.where(lags == 0, 1, self.report(unknowns) ** np.maximum(lags, 1))
+        return None if self.size == 1 else _ar1_matrix(self.report(unknowns), self.size)
 
     def root(self, unknowns: Any) -> Array | None:
         """The Cholesky factor of C, in closed form."""
         if self.size == 1:
             return None
-        # Its derivative is infinite at ρ = 1, though C's is not, so stay one rounding below.
-        rho = self.report(unknowns)
-        rho -= lax.stop_gradient(jnp.maximum(rho - (1 - epsilon(rho) / 2), 0))
-        innovations = jnp.where(np.arange(self.size) == 0, 1, jnp.sqrt((1 - rho) * (1 + rho)))
-        return jnp.tril(jnp.asarray(Blocks(self.size, None).correlation(rho))) * innovations
-
-    def report(self, unknowns: Any) -> Any:
-        """ρ."""
-        return unknowns if self.rho is None else self.rho
+        process = ar1_process(self.report(unknowns))
+        return jnp.tril(_ar1_matrix(process.rho, self.size)) * process.deviations(self.size)
 
     def checked(self) -> Prior:
         if self.rho is None:
@@ -122,16 +158,104 @@ class Blocks(Prior):
         rho = as_array("rho", self.rho)
         if rho.shape == (self.size, self.size):
             return _KnownCorrelation(self.size, rho)
-        if rho.shape or is_complex(rho):
+        if rho.shape:
             raise ValueError(
-                f"rho must be one real number or a matrix of shape {(self.size, self.size)}, not "
-                f"{rho.dtype} with shape {rho.shape}"
+                f"rho must be one number or a matrix of shape {(self.size, self.size)}, not of "
+                f"shape {rho.shape}"
             )
         return Blocks(self.size, rho)
 
-    def is_valid(self, unknowns: Any) -> Array:
-        rho = self.report(unknowns)
-        return (rho >= 0) & (rho <= 1)
+
+@pytree
+class Temporal(Autoregressive):
+    """Amplitudes that change slowly: each atom's snapshots are an AR(1) process of variance γ.
+
+    The snapshots must be in order and evenly spaced. Mask any that are missing.
+
+    Parameters
+    ----------
+    rho
+        The correlation ρ = E[x_t+1 x̄_t] / γ of successive snapshots, real or complex, with |ρ| ≤ 1.
+        ``None`` learns it, with a phase if the data is complex and the phase is significant.
+    size
+        As for `Blocks`. The atoms of a block share a γ, and are independent.
+    """
+
+    size: Any = field(default=1, kw_only=True, metadata=STATIC)
+
+    def checked(self) -> Prior:
+        if self.rho is None:
+            return self
+        rho = as_array("rho", self.rho)
+        if rho.shape:
+            raise ValueError(f"the rho of Temporal must be one number, not of shape {rho.shape}")
+        return replace(self, rho=rho)
+
+
+@pytree
+class Clusters(Prior):
+    """Runs of neighbouring atoms whose ends are unknown, as the paths of a channel make.
+
+    The atoms of a run share one γ. `fit` chooses the runs, and learns from the data how common and
+    how long they are, so that isolated atoms are found too. `Fit.gamma` has an entry for each atom.
+    """
+
+    size: Any = field(default=1, kw_only=True, repr=False, metadata=STATIC)
+
+    def checked(self) -> Prior:
+        if self.size != 1:
+            raise ValueError("Clusters finds runs of single atoms: for known sizes, use Blocks")
+        return self
+
+
+def is_correlation(rho: Array) -> Array:
+    """Whether |ρ| ≤ 1."""
+    return jnp.abs(rho) <= 1 + _ROUNDED_MODULUS * jnp.iscomplexobj(rho)
+
+
+def with_phase(prior: Prior) -> Prior:
+    """The prior of complex amplitudes, in which a ρ that is learned may have a phase."""
+    is_learned = isinstance(prior, Autoregressive) and prior.rho is None
+    return replace(prior, _has_phase=True) if is_learned else prior  # type: ignore[call-arg]
+
+
+def has_phase(prior: Prior) -> bool:
+    """Whether a phase is among the prior's unknowns."""
+    return isinstance(prior, Autoregressive) and prior._has_phase
+
+
+class Process(NamedTuple):
+    """A stationary process x_m = ρ x_m−1 + u_m of unit variance."""
+
+    rho: Array
+    driving: Array
+    """The variance of u_m, 1 − |ρ|²."""
+
+    def deviations(self, count: int) -> Array:
+        """Of the first x, and then of each u."""
+        return jnp.where(np.arange(count) == 0, 1, jnp.sqrt(self.driving))
+
+
+def ar1_process(rho: Array) -> Process:
+    """The process of a correlation whose modulus is at most 1, but for rounding."""
+    # The derivative of √(1 − |ρ|²) is infinite at |ρ| = 1, though that of the covariance is not,
+    # so stay one rounding below.
+    largest = 1 - epsilon(rho) / 2
+    rho -= lax.stop_gradient(jnp.sign(rho) * jnp.maximum(jnp.abs(rho) - largest, 0))
+    if not is_complex(rho):
+        return Process(rho, (1 - rho) * (1 + rho))
+    driving = 1 - abs2(rho)
+    return Process(rho, driving + lax.stop_gradient(jnp.maximum(epsilon(rho) - driving, 0)))
+
+
+def _ar1_matrix(rho: Array, size: int) -> Array:
+    lags = np.subtract.outer(*[np.arange(size, dtype=np.int32)] * 2)
+    if not jnp.iscomplexobj(rho):
+        # The second derivative of 0⁰ would be NaN.
+        return jnp.where(lags == 0, 1, rho ** np.maximum(np.abs(lags), 1))
+    # A complex power would pass through a logarithm, which has no derivative at 0.
+    powers = jnp.cumprod(jnp.where(np.arange(size) == 0, 1, rho))[np.abs(lags)]
+    return jnp.where(lags >= 0, powers, powers.conj())
 
 
 def mix_blocks(columns: Array, matrix: Array | None) -> Array:

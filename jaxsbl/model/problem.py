@@ -59,6 +59,12 @@ class Problem:
     """The most blocks for which Σ is factored in support space. None chooses sensor space."""
     stop: Array | None = None
     """The flag that ends the solvers' loops when their caller is interrupted."""
+    series: Array | None = None
+    """For a `Temporal` prior, every whitened snapshot, divided by the root of their number."""
+    gains: Array | None = None
+    """The factor on the signal in each of those. A snapshot that is missing has 0."""
+    runs: Array | None = None
+    """Once `Clusters` has chosen them, the number of each block's run. A run has one γ."""
 
     @property
     def bins(self) -> int:
@@ -76,6 +82,12 @@ class Problem:
     def size(self) -> int:
         """Atoms in a block."""
         return self.dictionary.size
+
+    @property
+    def amplitudes(self) -> Array | int:
+        """How many each block has in a snapshot, over all bins."""
+        layout = self.dictionary.layout
+        return self.bins * (self.size if layout is None else layout.sizes.astype(self.rank.dtype))
 
     @property
     def nats(self) -> Array:
@@ -134,9 +146,16 @@ class Problem:
         """Sum an array of shape (bins, rows, atoms) over all but the blocks."""
         return column_sums(values).sum(axis=0).reshape(-1, self.size).sum(axis=1)
 
+    def pooled(self, values: Array) -> Array:
+        """Give each block the mean of the values in its run."""
+        assert self.runs is not None
+        terms = jnp.stack([values, jnp.ones_like(values)], axis=-1)
+        totals = jax.ops.segment_sum(terms, self.runs, len(values) + 2)[self.runs]
+        return totals[:, 0] / totals[:, 1]
+
     def take(self, blocks: Array) -> "Problem":
-        """The problem with only the listed blocks."""
-        return replace(self, dictionary=self.dictionary.take(blocks))
+        """The problem with only the listed blocks, which then form no runs."""
+        return replace(self, dictionary=self.dictionary.take(blocks), runs=None)
 
     def mapped(self, rows: Array) -> "Problem":
         """The problem with its dictionary and its data multiplied on the left by ``rows``."""
@@ -149,7 +168,8 @@ class Problem:
             return self
         short = self.with_rows(coordinates(self.joined()))
         # So few snapshots are their own root.
-        return replace(short, courses=None if self.courses is None else short.data)
+        courses, series = jax.tree.map(lambda _: short.data, (self.courses, self.series))
+        return replace(short, courses=courses, series=series)
 
     def projected(self, basis: Array) -> "Problem":
         """The problem without the parts of its atoms that lie outside orthonormal columns."""

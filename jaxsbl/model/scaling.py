@@ -141,8 +141,12 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
     units = Units(data_unit, data_unit / atom_unit, form, whitener.log_det)
     data, measured = whiten(whitener.matrix, root), jnp.atleast_3d(whitener.matrix).any(axis=-1)
     has_spectrum = not inputs.is_covariance and samples.shape[2] > _FEW_COURSES
+    dictionary = Dictionary(
+        atoms, whitener.matrix / atom_unit, int(prior.size), data.dtype, layout=inputs.layout
+    )
+    series = None if inputs.gains is None else whiten(whitener.matrix, samples) / jnp.sqrt(columns)
     problem = Problem(
-        dictionary=Dictionary(atoms, whitener.matrix / atom_unit, int(prior.size), data.dtype),
+        dictionary=dictionary,
         prior=prior,
         noise=inputs.noise_model,
         data=data,
@@ -152,6 +156,8 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
         choices=lax.stop_gradient(choices),
         resolution=inputs.resolution,
         courses=whiten(whitener.matrix, samples[..., :_MOST_COURSES]) if has_spectrum else None,
+        series=series,
+        gains=inputs.gains,
     )
     status = first_fault(
         (~_is_finite(atoms), Status.BAD_DICTIONARY),

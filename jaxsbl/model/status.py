@@ -48,6 +48,8 @@ class Status(IntEnum):
     BAD_GEOMETRY = 28
     BAD_SCENE = 29
     BAD_SHARES = 30
+    BAD_INIT = 40
+    BAD_ROWS = 41
 
     @property
     def message(self) -> str:
@@ -96,10 +98,13 @@ _MESSAGES = {
         "semidefinite covariance; the shape of a ScaledNoise must also not be all zeros"
     ),
     Status.BAD_RHO: (
-        "rho must lie in [0, 1] or be a Hermitian positive semidefinite matrix, and be 0 for "
-        "PCSBL: KCSBL handles correlated blocks"
+        "rho must be a number of modulus at most 1, or a correlation matrix that is Hermitian and "
+        "positive semidefinite, not indefinite. For PCSBL it must be 0: KCSBL and Newton handle "
+        "correlated blocks"
     ),
     Status.BAD_GAMMA: "gamma (init, for a fit) must be finite and non-negative",
+    Status.BAD_INIT: "init must be finite: it comes from a call that failed",
+    Status.BAD_ROWS: "rows must be finite",
     Status.BAD_LOADING: "loading must be finite and non-negative",
     Status.BAD_SHARES: "shares must be positive and sum to 1",
     Status.BAD_GEOMETRY: (

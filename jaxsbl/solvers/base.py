@@ -13,16 +13,16 @@ from jax.typing import ArrayLike
 
 from jaxsbl.linalg import entry_point, is_traced, safe_divide
 from jaxsbl.model.evidence import Evidence, evaluate, scan
-from jaxsbl.model.factors import differentiable_factor
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs, require_known
 from jaxsbl.model.intercept import about_intercept, with_constants
 from jaxsbl.model.parts import Part, pytree
 from jaxsbl.model.precision import keep_double, picks_precision
-from jaxsbl.model.priors import Prior
+from jaxsbl.model.priors import Clusters, Prior
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.rounding import check_noise_level, check_range
 from jaxsbl.model.scaling import Scaled, scale
 from jaxsbl.model.status import blank_if, is_invalid, raise_if_direct
+from jaxsbl.model.temporal import moving_factor
 
 
 @pytree
@@ -106,6 +106,8 @@ class Solver(Part, ABC):
         """The state before the first step. The arguments are those of `jaxsbl.fit`."""
         inputs = check_inputs(dictionary, data, noise, prior)
         require_known("init", inputs)
+        if isinstance(prior, Clusters):
+            raise ValueError("only fit chooses the runs of Clusters: give Blocks a list of sizes")
         state = _init(self, inputs, None if gamma is None else check_gamma("gamma", gamma, inputs))
         raise_if_direct(state, state.scaled.status)
         return state
@@ -120,7 +122,7 @@ class Solver(Part, ABC):
     def _step(self, state: State) -> State:
         problem, parameters, units, _ = state.scaled
         parameters = parameters._replace(gamma=units.scale_gamma(state.gamma))
-        evidence = evaluate(problem, parameters, differentiable_factor(problem, parameters))
+        evidence = evaluate(problem, parameters, moving_factor(problem, parameters))
         parameters = self.update(problem, parameters, evidence)
         return state.replace(gamma=units.user_gamma(parameters.gamma))
 

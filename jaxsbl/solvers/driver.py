@@ -11,10 +11,11 @@ from jax.typing import ArrayLike
 
 from jaxsbl.linalg import branch, epsilon, loop_until_stopped
 from jaxsbl.model.evidence import evaluate, optimality, scan
-from jaxsbl.model.factors import Factor, first_factor
 from jaxsbl.model.precision import is_single
+from jaxsbl.model.priors import has_phase
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
+from jaxsbl.model.temporal import Factor, blank_factor
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.selection import choose_pool, is_outgrown, pool_size
 from jaxsbl.solvers.shared import step_shared
@@ -38,6 +39,8 @@ class Solution(NamedTuple):
     q: Array
     steps: Array
     status: Array
+    runs: Array | None = None
+    """`Problem.runs`, if the prior is `Clusters`. Then s and q are means over each run."""
 
 
 def unsolved(start: Parameters) -> Solution:
@@ -77,13 +80,14 @@ def begin(problem: Problem, parameters: Parameters, learns_noise: bool = False) 
     keeps_atoms = problem.dictionary.is_small or not (
         problem.dictionary.is_large or is_factored_twice
     )
-    return Progress(unsolved(parameters), first_factor(problem, keeps_atoms), parameters.noise)
+    factor = blank_factor(problem, parameters, keeps_atoms)
+    return Progress(unsolved(parameters), factor, parameters.noise)
 
 
 def minimize(solver: Solver, problem: Problem, task: Task, start: Progress) -> Progress:
     """Step until the optimality meets the tolerance, the steps run out, or nothing moves."""
     start = start._replace(solution=start.solution._replace(status=jnp.int32(_RUNNING)))
-    if solver.uses_pools and pool_size(problem) < problem.blocks:
+    if solver.uses_pools and problem.runs is None and pool_size(problem) < problem.blocks:
         return _over_pools(solver, problem, task, start)
     return _iterate(solver, problem, None, task, start)
 
@@ -118,7 +122,7 @@ def _iterate(
             state.factor,
             task.learns_noise,
             task.holds_prior,
-            not solver.learns_prior,
+            not solver.learns_prior or has_phase(problem.prior),
             jnp.where(exhausted, jnp.inf, solver.tol),
         )
         parameters, local = shared.parameters, on_part(shared.parameters)

@@ -25,8 +25,7 @@ class EM(Solver):
     takes_padding: ClassVar[bool] = True
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
-        gamma = parameters.gamma
-        amplitudes = problem.size * problem.bins
+        gamma, amplitudes = parameters.gamma, problem.amplitudes
         # The E-step's moments, as means over the amplitudes of a block.
         mean_square = gamma * (gamma * evidence.q) / amplitudes
         variance = gamma * (1 - gamma * evidence.s / amplitudes)

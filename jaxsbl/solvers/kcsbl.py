@@ -4,7 +4,7 @@ An outer step fixes the posterior of t. Inner steps then smooth x given t and up
 hold as a multiple of the outer one.
 """
 
-from dataclasses import field
+from dataclasses import field, replace
 from numbers import Integral
 from typing import ClassVar, NamedTuple
 
@@ -15,11 +15,11 @@ from jax import Array, lax
 from jaxsbl.linalg import diagonal, inner, matmul
 from jaxsbl.model.evidence import Evidence
 from jaxsbl.model.parts import STATIC, pytree
-from jaxsbl.model.priors import LARGEST_UNKNOWN, Blocks, Prior
+from jaxsbl.model.priors import LARGEST_UNKNOWN, Blocks, Prior, has_phase
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Scaled
 from jaxsbl.solvers.kalman import Covariances, smooth_covariances, smooth_means
-from jaxsbl.solvers.splitting import SplittingSolver, surplus
+from jaxsbl.solvers.splitting import SplittingSolver, is_given, surplus
 
 _MOST_ENTRIES = 2**25
 _BISECTIONS = 40
@@ -48,8 +48,9 @@ class _Moments(NamedTuple):
 class KCSBL(SplittingSolver):
     """KC-SBL: EM for AR(1) blocks, with a Kalman smoother along the block as its E-step.
 
-    With ``Blocks(size, rho=None)`` the last M-step of each outer step also learns ρ. The smoother
-    holds blocks × blocks matrices, so bins × size × blocks² may not exceed 2²⁵.
+    With ``Blocks(size, rho=None)`` the last M-step of each outer step also learns ρ; for complex
+    data, `fit` learns it as for `EM`. The smoother holds blocks × blocks matrices, so
+    bins × size × blocks² may not exceed 2²⁵.
 
     Parameters
     ----------
@@ -69,32 +70,49 @@ class KCSBL(SplittingSolver):
             raise ValueError(f"inner_steps must be a positive integer, not {self.inner_steps!r}")
 
     def admit(self, scaled: Scaled) -> Scaled:
+        scaled = super().admit(scaled)
         problem = scaled.problem
         if type(problem.prior) not in (Prior, Blocks):
-            raise ValueError("KCSBL needs Blocks whose rho is one number or None: use Newton()")
+            raise ValueError(
+                "KCSBL needs Blocks whose rho is one number or None, and cannot take a correlation "
+                "matrix: use the default, Newton()"
+            )
         entries = problem.bins * problem.size * problem.blocks**2
         if entries > _MOST_ENTRIES:
             raise ValueError(
                 f"KCSBL would hold arrays of {entries:,} entries for {problem.blocks:,} blocks of "
                 f"{problem.size}, and its limit is {_MOST_ENTRIES:,}: use the default, Newton()"
             )
-        return super().admit(scaled)
+        return scaled
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
+        rho, given = jnp.asarray(problem.prior.report(parameters.prior)), is_given(problem)
+        learns_rho = parameters.prior is not None and not has_phase(problem.prior)
+        if jnp.iscomplexobj(rho):
+            problem, whitened = (_demodulated(x, rho) for x in (problem, evidence.whitened))
+            evidence, rho = evidence._replace(whitened=whitened), jnp.minimum(jnp.abs(rho), 1)
         parts = self.split(problem, parameters, evidence)
         outer = _Outer(parts.information, parts.observed, evidence.whitened.data)
-        rho = jnp.asarray(problem.prior.report(parameters.prior), evidence.cost.dtype)
+        rho = rho.astype(evidence.cost.dtype)
 
         def inner_step(_: Array, moments: _Moments) -> _Moments:
-            return _expect(outer, _maximise_gamma(moments), rho)
+            return _expect(outer, _maximise_gamma(moments, given), rho)
 
         moments = _expect(outer, None, rho)
         if self.inner_steps > 1:
             moments = lax.fori_loop(1, self.inner_steps, inner_step, moments)
-        gamma = _maximise_gamma(moments)
-        if parameters.prior is not None:
-            parameters = parameters._replace(prior=_maximise_rho(moments, gamma, rho))
+        gamma = _maximise_gamma(moments, given)
+        if learns_rho:
+            parameters = parameters._replace(prior=_maximise_rho(moments, gamma, rho, given))
         return parameters._replace(gamma=parameters.gamma * gamma)
+
+
+def _demodulated(problem: Problem, rho: Array) -> Problem:
+    """The same model with the real correlation |ρ|, whose atoms carry the phase instead."""
+    phases = jnp.exp(1j * jnp.angle(rho) * jnp.arange(problem.size, dtype=rho.real.dtype))
+    columns = problem.dictionary.columns() * jnp.tile(phases, problem.blocks)
+    prior = Blocks(problem.size, jnp.minimum(jnp.abs(rho), 1))
+    return replace(problem, dictionary=problem.dictionary.holding(columns), prior=prior)
 
 
 def _expect(outer: _Outer, gamma: Array | None, rho: Array) -> _Moments:
@@ -136,15 +154,16 @@ def _expect(outer: _Outer, gamma: Array | None, rho: Array) -> _Moments:
     return _Moments(*(p + a / len(data) for p, a in zip(prior, added, strict=True)))
 
 
-def _maximise_gamma(moments: _Moments) -> Array:
-    return jnp.maximum(moments.innovation.mean(axis=0), jnp.finfo(moments.innovation.dtype).eps)
+def _maximise_gamma(moments: _Moments, given: Array) -> Array:
+    gamma = moments.innovation.mean(axis=0, where=given)
+    return jnp.maximum(gamma, jnp.finfo(gamma.dtype).eps)
 
 
-def _maximise_rho(moments: _Moments, gamma: Array, rho: Array) -> Array:
+def _maximise_rho(moments: _Moments, gamma: Array, rho: Array, given: Array) -> Array:
     """Minimise log(1 − r²) + E|x_m − r x_m−1|² / (γ (1 − r²)) over r, expanded about ρ."""
-    earlier = jnp.mean(moments.square[:-1] / gamma)
-    cross = jnp.mean((moments.lag_one - rho * moments.square[:-1]) / gamma)
-    residual = (1 - rho) * (1 + rho) * jnp.mean(moments.innovation[1:] / gamma)
+    earlier = jnp.mean(moments.square[:-1] / gamma, where=given[1:])
+    cross = jnp.mean((moments.lag_one - rho * moments.square[:-1]) / gamma, where=given[1:])
+    residual = (1 - rho) * (1 + rho) * jnp.mean(moments.innovation[1:] / gamma, where=given[1:])
 
     def halve(_: Array, ends: Array) -> Array:
         r = ends.mean()

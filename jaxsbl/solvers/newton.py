@@ -10,6 +10,7 @@ from jaxsbl.linalg import coordinates
 from jaxsbl.model.evidence import Evidence, optimality
 from jaxsbl.model.parts import pytree
 from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.temporal import TemporalFactor
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.selection import choose_working_set, derivative_size, is_outgrown, working_size
 from jaxsbl.solvers.start import Schedule, dense_start
@@ -59,6 +60,9 @@ class Newton(Solver):
             # It is wasteful to polish what the next scan, or the prior's step, will change.
             gap = optimality(parameters.gamma, evidence.s, evidence.q)
             tol = jnp.maximum(tol, jnp.minimum(gap, 1) * gain)
+        if isinstance(evidence.factor, TemporalFactor):
+            columns, data, growth = evidence.factor.with_true_curvature(columns, data)
+            tol /= growth
         gamma = solve_working_set(problem, columns, data, gamma, tol, self.tol, steps)
         return parameters._replace(
             gamma=parameters.gamma.at[blocks].set(gamma, unique_indices=True)

@@ -10,7 +10,7 @@ from jaxsbl.model.parts import pytree
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Scaled
 from jaxsbl.model.status import Status
-from jaxsbl.solvers.splitting import Parts, SplittingSolver, surplus
+from jaxsbl.solvers.splitting import Parts, SplittingSolver, is_given, surplus
 
 
 @pytree
@@ -27,19 +27,21 @@ class PCSBL(SplittingSolver):
     """
 
     def admit(self, scaled: Scaled) -> Scaled:
+        scaled = super().admit(scaled)
         problem, unknowns = scaled.problem, scaled.parameters.prior
         if unknowns is not None:
             raise ValueError("PCSBL needs rho=0, not None: KCSBL and Newton learn it")
         matrix = problem.prior.correlation(unknowns)
         is_correlated = matrix is not None and jnp.any(matrix != identity_like(matrix))
-        return super().admit(scaled).refuse_if(is_correlated, Status.BAD_RHO)
+        return scaled.refuse_if(is_correlated, Status.BAD_RHO)
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
         parts = self.split(problem, parameters, evidence)
         means = jax.vmap(_posterior_mean, in_axes=1, out_axes=1)(parts)
         # Over the prior of t_m, the variance of x_m and the square of its mean add up to 1.
         added = surplus(means, means, evidence.whitened.data) / len(means)
-        return parameters._replace(gamma=parameters.gamma * jnp.maximum(1 + added.mean(axis=0), 0))
+        growth = 1 + added.mean(axis=0, where=is_given(problem))
+        return parameters._replace(gamma=parameters.gamma * jnp.maximum(growth, 0))
 
 
 def _posterior_mean(part: Parts) -> Array:

@@ -14,6 +14,8 @@ from jaxsbl.model.problem import Parameters, Problem, is_tall
 _TWINS = 0.8
 
 _SUPPORT_ATOMS, _SUPPORT_SNAPSHOTS = (16, 48, 144, 432), 16
+# The most atoms in a working set of unequal blocks, counting the zeros that fill them.
+_MOST_FILLED = 1024
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -25,8 +27,15 @@ def working_size(problem: Problem) -> int:
     if nominal(problem.blocks * problem.size) <= sensors:
         return problem.blocks
     atoms = max(min(max(2 * sensors, 24), 192), sensors)
-    # A block of several atoms fills the sensors' space sooner.
-    blocks = atoms if problem.size == 1 else max(8, 2 * atoms // problem.size // 3, atoms // 16)
+
+    def blocks_of(size: int) -> int:
+        # A block of several atoms fills the sensors' space sooner.
+        return atoms if size == 1 else max(8, 2 * atoms // size // 3, atoms // 16)
+
+    blocks, layout = blocks_of(problem.size), problem.dictionary.layout
+    if layout is not None:
+        # More of the smaller blocks can be in use, but each costs as much as the largest.
+        blocks = max(blocks, min(blocks_of(layout.typical), _MOST_FILLED // problem.size))
     return min(problem.blocks, blocks)
 
 

@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import (
+    abs2,
     branch,
     diagonal,
     epsilon,
@@ -25,10 +26,12 @@ from jaxsbl.linalg import (
     safe_sqrt,
     times_adjoint,
 )
+from jaxsbl.model import filtering
 from jaxsbl.model.evidence import cost_of, noise_traces
-from jaxsbl.model.factors import Factor, factorise, noise_term, sum_over_support
+from jaxsbl.model.factors import noise_term, sum_over_support
 from jaxsbl.model.priors import LARGEST_UNKNOWN, mix_blocks
 from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.temporal import Factor, TemporalFactor, channels_of, factor_near
 from jaxsbl.solvers.damping import NEAR, Attempt, Descent, Quadratic, descend, newton_step
 
 # No factor falls below this at once, because the quadratic model is poor near 0.
@@ -63,7 +66,7 @@ def step_shared(
     """Factor Σ, after one step in what is shared if that is further than ``tol`` from its best."""
     zero = jnp.zeros((), problem.rank.dtype)
     if learns_noise is False and parameters.prior is None:
-        return SharedPoint(parameters, factorise(problem, parameters, near), parameters.noise)
+        return SharedPoint(parameters, factor_near(problem, parameters, near), parameters.noise)
 
     def attempt(state: Descent) -> Attempt:
         point = state.point
@@ -74,7 +77,7 @@ def step_shared(
         if point.prior_model is not None and moves_prior:
             moved = _step_prior(moved, point.prior_model, state.damping)
         # The prior's model is dear, and is needed only before the step.
-        factor, is_stepped = factorise(problem, moved, point.factor), state.steps > 0
+        factor, is_stepped = factor_near(problem, moved, point.factor), state.steps > 0
         trial = _point(problem, moved, factor, learns_noise, holds_prior | is_stepped)
         trial = trial._replace(prior_gap=jnp.maximum(trial.prior_gap, point.prior_gap))
         # Close to the minimum every step is good, and gains less than the rounding of the cost.
@@ -103,9 +106,7 @@ def _point(
     zero = jnp.zeros_like(point.cost)
     point = point._replace(noise_gap=zero, prior_gap=zero)
     if learns_noise is not False:
-        s, q = noise_traces(problem, parameters, factor)
-        stepped = jnp.maximum(parameters.noise * safe_divide(q, s), problem.least_levels)
-        levels = jnp.where(s > 0, stepped, parameters.noise)
+        levels, s = step_levels(problem, parameters, factor)
         # A level that is falling to zero ceases to matter, as its share of Σ does.
         change, share = levels / parameters.noise - 1, jnp.minimum(parameters.noise * s, 1)
         gap = learns_noise * jnp.maximum(change, -change * share).max()
@@ -120,6 +121,13 @@ def _point(
     return point
 
 
+def step_levels(problem: Problem, parameters: Parameters, factor: Factor) -> tuple[Array, Array]:
+    """The levels of the noise after MacKay's step, and the s of each."""
+    s, q = noise_traces(problem, parameters, factor)
+    stepped = jnp.maximum(parameters.noise * safe_divide(q, s), problem.least_levels)
+    return jnp.where(s > 0, stepped, parameters.noise), s
+
+
 def is_free(unknowns: Array, gradient: Array) -> Array:
     """Whether each of a prior's unknowns has room to move against its gradient."""
     below_top = 1 - unknowns > 1.001 * (1 - LARGEST_UNKNOWN)
@@ -130,6 +138,51 @@ def _prior_model(
     problem: Problem, parameters: Parameters, factor: Factor
 ) -> tuple[Quadratic, Array]:
     """The cost as a function of factors on γ and on each 1 − unknown, and its optimality."""
+    unknowns = ravel_pytree(parameters.prior)[0]
+    if isinstance(factor, TemporalFactor):
+        gradient, hessian, fisher = _derivatives_in_time(problem, parameters, factor)
+    else:
+        gradient, hessian, fisher = _derivatives_in_blocks(problem, parameters, factor)
+    free = jnp.append(True, is_free(unknowns, -gradient[1:]))
+    gap = jnp.max((free * jnp.abs(gradient) / jnp.maximum(1, diagonal(fisher)))[1:])
+    lower = jnp.maximum(jnp.append(0, (1 - LARGEST_UNKNOWN) / (1 - unknowns)), _LEAST_FACTOR) - 1
+    hessian = jnp.where(gap < NEAR, hessian, fisher)
+    return Quadratic(gradient, hessian, fisher, free * safe_sqrt(diagonal(fisher)), lower), gap
+
+
+def _derivatives_in_time(
+    problem: Problem, parameters: Parameters, factor: TemporalFactor
+) -> tuple[Array, Array, Array]:
+    """The gradient in the factors, and twice over the information that the innovations hold."""
+    unknowns, unravel = ravel_pytree(parameters.prior)
+    assert problem.series is not None
+    series, variances = matmul(factor.rows, problem.series), factor.filtered.variances
+
+    def filtered(factors: Array) -> tuple[Array, Array]:
+        moved = parameters._replace(prior=unravel(1 - (1 - unknowns) * factors[1:]))
+        channels = channels_of(problem, moved, factor.channels.noise)
+        # With no support, d is only rounding.
+        signal = channels.signal * factors[0] * jnp.any(parameters.gamma > 0)
+        return filtering.innovations(channels._replace(signal=signal), series)[:2]
+
+    slopes = jax.jacfwd(filtered)(jnp.ones(len(unknowns) + 1, unknowns.dtype))
+    shifts, growths = (jnp.moveaxis(slope, -1, 0) for slope in slopes)
+    shifts, growths = shifts * jax.lax.rsqrt(variances), growths / variances
+
+    def total(of_log_det: Array, of_errors: Array) -> Array:
+        means = filtering.mean_over_time(factor.channels, of_log_det)
+        return (means + of_errors.sum(axis=-1)).sum(axis=(-2, -1))
+
+    residuals = factor.residuals()
+    gradient = total(growths, 2 * inner(shifts, residuals) - growths * abs2(residuals))
+    fisher = total(growths[:, None] * growths, 2 * inner(shifts[:, None], shifts))
+    return gradient, fisher, fisher
+
+
+def _derivatives_in_blocks(
+    problem: Problem, parameters: Parameters, factor: Factor
+) -> tuple[Array, Array, Array]:
+    """The gradient in the factors, the Hessian, and its expectation."""
     unknowns, unravel = ravel_pytree(parameters.prior)
     count, whitened = len(unknowns), factor.whitened(problem)
 
@@ -161,12 +214,7 @@ def _prior_model(
 
     gradient, fisher = slopes(first), pairs(first)
     hessian = 2 * pairs(matmul(first, whitened.data)) - fisher
-    hessian += jnp.pad(slopes(second).reshape(count, count), (1, 0))
-    free = jnp.append(True, is_free(unknowns, -gradient[1:]))
-    gap = jnp.max((free * jnp.abs(gradient) / jnp.maximum(1, diagonal(fisher)))[1:])
-    lower = jnp.maximum(jnp.append(0, (1 - LARGEST_UNKNOWN) / (1 - unknowns)), _LEAST_FACTOR) - 1
-    hessian = jnp.where(gap < NEAR, hessian, fisher)
-    return Quadratic(gradient, hessian, fisher, free * safe_sqrt(diagonal(fisher)), lower), gap
+    return gradient, hessian + jnp.pad(slopes(second).reshape(count, count), (1, 0)), fisher
 
 
 def _step_prior(parameters: Parameters, model: Quadratic, damping: Array) -> Parameters:

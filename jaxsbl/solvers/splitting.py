@@ -20,6 +20,7 @@ from jaxsbl.linalg import adjoint, gram, inner, matmul, safe_sqrt
 from jaxsbl.model.arrays import as_real
 from jaxsbl.model.evidence import Evidence
 from jaxsbl.model.factors import SensorFactor
+from jaxsbl.model.priors import Clusters, Temporal
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Scaled
 from jaxsbl.model.status import Status
@@ -48,6 +49,11 @@ class SplittingSolver(Solver):
     shares: ArrayLike | None = None
 
     def admit(self, scaled: Scaled) -> Scaled:
+        if isinstance(prior := scaled.problem.prior, Temporal | Clusters):
+            raise ValueError(
+                f"{type(self).__name__} needs Blocks, and cannot take {type(prior).__name__}: use "
+                "the default, Newton()"
+            )
         shares = self.noise_shares(scaled.problem)
         valid = jnp.all(shares > 0) & (jnp.abs(shares.sum() - 1) < 1e-4)
         return scaled.refuse_if(~valid, Status.BAD_SHARES)
@@ -81,6 +87,12 @@ class SplittingSolver(Solver):
             from_signal = mixed.reshape(rows.shape)
         hidden, information = matmul(adjoint(rows), from_signal) + from_noise, gram(rows)
         return Parts(rows, hidden, information, matmul(information, from_signal) + whitened)
+
+
+def is_given(problem: Problem) -> Array:
+    """Which entries of the blocks, of shape (size, blocks), are not the zeros that fill them up."""
+    sizes = jnp.broadcast_to(problem.amplitudes // problem.bins, problem.blocks)
+    return jnp.arange(problem.size)[:, None] < sizes
 
 
 def surplus(a: Array, b: Array, data: Array) -> Array:

@@ -1,0 +1,128 @@
+"""Continuing from an earlier `Fit`, for as long as it still describes the data."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsbl.estimation.pruning import rough_gains, significant_gain
+from jaxsbl.estimation.result import Fit
+from jaxsbl.linalg import abs2, diagonal, is_traced, safe_divide
+from jaxsbl.model.arrays import as_array, cast_to
+from jaxsbl.model.evidence import evaluate
+from jaxsbl.model.inputs import Inputs
+from jaxsbl.model.precision import keep_double
+from jaxsbl.model.priors import Autoregressive, Temporal
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.scaling import Units
+from jaxsbl.model.temporal import TemporalFactor, effective_share, factor_near
+from jaxsbl.solvers.driver import Progress
+
+# An earlier fit is stale if it misjudges the power of the whitened data by this factor.
+_STALE = 2.0
+# About what a block must gain in the search for the noise, beyond the cost of naming it.
+_PRICE = 1.5
+
+
+class Earlier(NamedTuple):
+    """The starting values in a `Fit` besides γ. None is for what is given, or has another form."""
+
+    noise: Any = None
+    """Variances in the user's units: of each bin, or of each sensor in each bin."""
+    rho: Any = None
+
+
+def check_earlier(fit: Fit, inputs: Inputs) -> Earlier:
+    """What a fit of ``inputs`` can use of an earlier one."""
+    keep_double(fit.cost)
+    noise = rho = None
+    if not inputs.is_noise_given:
+        noise, rows = as_array("init.noise", fit.noise), inputs.dictionary.shape[:-1]
+        xp: Any = jnp if is_traced(noise) else np
+        noise = xp.asarray(noise)
+        if noise.shape == (*rows, rows[-1]):
+            noise = xp.diagonal(noise, 0, -2, -1)
+        if noise.shape not in (rows, rows[:-1]):
+            # The earlier fit had other sensors.
+            noise = xp.nanmean(noise)
+        noise = cast_to(xp.asarray(noise.real), inputs.real_dtype)
+    is_temporal = isinstance(inputs.prior, Temporal)
+    had_rho = fit.is_temporal if is_temporal else fit.block_size != 1 and not fit.is_temporal
+    is_learned = isinstance(inputs.prior, Autoregressive) and inputs.prior.rho is None
+    if is_learned and had_rho and not np.ndim(fit.rho):
+        rho = as_array("init.rho", fit.rho)
+    return Earlier(noise, rho)
+
+
+def starting_values(
+    inputs: Inputs, problem: Problem, given: Parameters, units: Units, earlier: Earlier
+) -> Parameters:
+    """``given``, with the earlier noise and ρ."""
+    if earlier.rho is not None:
+        assert isinstance(problem.prior, Autoregressive)
+        unknowns = problem.prior.unknowns_at(jnp.nan_to_num(earlier.rho))
+        given = given._replace(prior=unknowns.astype(given.gamma.dtype))
+    if earlier.noise is None:
+        return given
+    variances = problem.variances(given.noise)
+    now = units.user_noise(variances)
+    now = diagonal(now) if now.ndim == 3 else now.reshape(problem.bins, -1)
+    sensors, then = len(inputs.measured), jnp.atleast_1d(earlier.noise)
+    then = then.reshape(-1, then.shape[-1] if earlier.noise.ndim > len(inputs.bin_shape) else 1)
+    if then.shape[1] > 1:
+        then = jnp.pad(then, ((0, 0), (0, sensors - then.shape[1])))
+    ratios = safe_divide(then, now) * inputs.measured
+    is_usable = jnp.isfinite(ratios) & (ratios > 0)
+    typical = jnp.nan_to_num(ratios.mean(axis=1, where=is_usable, keepdims=True), nan=1)
+    ratios = typical if problem.has_white_noise else jnp.where(is_usable, ratios, typical)
+    levels = problem.noise.levels(jnp.broadcast_to(variances * ratios, problem.measured.shape))
+    return given._replace(noise=jnp.maximum(levels, problem.least_levels))
+
+
+def assess(problem: Problem, progress: Progress, learns_noise: bool) -> tuple[Progress, Array]:
+    """Evaluate the earlier parameters, and say whether they are still worth starting from.
+
+    If not, a start from them would add blocks greedily, and find a poorer minimum than a fresh one.
+    """
+    parameters = progress.solution.parameters
+    factor = factor_near(problem, parameters, progress.factor)
+    evidence = evaluate(problem, parameters, factor)
+    white = factor.residuals() if isinstance(factor, TemporalFactor) else evidence.whitened.data
+    if isinstance(factor, TemporalFactor):
+        white *= factor.channels.gains > 0
+    power = safe_divide(abs2(white).sum(), problem.rank.sum())
+    # A given noise may well be too high, or a learned one at the least that the precision resolves.
+    is_current = (power < _STALE) & ((power > 1 / _STALE) | (not learns_noise))
+    solution = progress.solution._replace(s=evidence.s, q=evidence.q)
+    return progress._replace(solution=solution, factor=factor), is_current
+
+
+def significant_part(problem: Problem, progress: Progress) -> Array:
+    """γ, less the blocks that the search for the noise would drop."""
+    gamma, share = progress.solution.parameters.gamma, _independent_share(problem, progress)
+    gains = rough_gains(problem, progress.solution)
+    # Correlation gathers a weak block's signal into fewer amplitudes, where it gains more.
+    gains /= share
+    count = jnp.maximum(jnp.sum(gains > significant_gain(problem)), 1)
+    return gamma * (gains > _PRICE + jnp.log(problem.choices / count))
+
+
+def lacks_a_block(problem: Problem, progress: Progress) -> Array:
+    """Whether any block outside the support would be significant if it joined."""
+    parameters = progress.solution.parameters
+    ratio = evaluate(problem, parameters, progress.factor).ratio
+    excess = jnp.maximum(ratio - 1, 0) * (parameters.gamma == 0)
+    information = problem.nats * problem.amplitudes * _independent_share(problem, progress)
+    return jnp.any(information * (excess - jnp.log1p(excess)) > significant_gain(problem))
+
+
+def _independent_share(problem: Problem, progress: Progress) -> Array | float:
+    """The share of a weak block's amplitudes that count as independent (Satterthwaite's)."""
+    if isinstance(progress.factor, TemporalFactor):
+        return effective_share(progress.factor)
+    matrix = problem.prior.correlation(progress.solution.parameters.prior)
+    if matrix is None:
+        return 1.0
+    share = safe_divide(diagonal(matrix).sum() ** 2, problem.size * abs2(matrix).sum())
+    return jnp.maximum(share, problem.bins / problem.amplitudes)

@@ -1,0 +1,144 @@
+"""Finding the runs of `Clusters`, by expectation propagation between Σ and a Markov chain.
+
+Σ tells each atom how the evidence would change with its γ alone. The chain combines that with what
+the neighbours say, and each γ is then set to give its amplitude the second moment that the chain
+does. No atom is switched off until the end, so an early mistake can be undone.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsbl.linalg import epsilon, loop_until_stopped, safe_divide
+from jaxsbl.model.evidence import Evidence, evaluate
+from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.temporal import Factor, factor_near
+from jaxsbl.solvers import chain
+from jaxsbl.solvers.base import uniform_gamma
+from jaxsbl.solvers.shared import step_levels
+
+# A fresh search begins with this many steps of MacKay's rule, smoothed over neighbours.
+_SMOOTHED_STEPS = 3
+# It ends when a step moves the leverages and the noise by less than this share, within these steps.
+_SETTLED, _LEAST_STEPS, _MOST_STEPS = 0.02, 2, 60
+# All atoms move at once. In a coherent dictionary each finds itself redundant, so they move only
+# this share of the way.
+_PACE = 0.7
+# A noise that fell faster than this could pass its true level before the runs had been found, and
+# atoms would then stand in for it for good.
+_FASTEST_FALL = 0.6
+# The lowest level is the one at which an atom gains this much log-evidence.
+_LEAST_GAIN = 2.0
+
+
+class _Search(NamedTuple):
+    parameters: Parameters
+    factor: Factor
+    transitions: Array
+    states: Array
+    steps: Array
+    is_settled: Array
+    is_over: Array
+
+
+def find_runs(
+    problem: Problem,
+    given: Parameters,
+    factor: Factor,
+    is_atom: Array,
+    learns_noise: bool,
+    restarts: ArrayLike,
+) -> tuple[Array, Parameters, Factor]:
+    """The number of each atom's run, and parameters near the best for those runs, with a factor.
+
+    The atoms must have unit norm. Those that are off form run 0, and those of zeros run 1.
+    """
+    uniform = uniform_gamma(problem, given, is_atom.astype(given.gamma.dtype))
+
+    def advance(state: _Search) -> _Search:
+        old = state.parameters
+        factor = factor_near(problem, old, state.factor)
+        evidence = evaluate(problem, old, factor)
+        gamma, states, counts = _propagate(problem, old.gamma, evidence, state)
+        gamma, is_early = old.gamma + _PACE * (gamma - old.gamma), state.steps < 0
+        gamma = is_atom * jnp.where(is_early, _smoothed_step(old.gamma, evidence), gamma)
+        moved = old._replace(gamma=gamma)
+        leverages = jnp.maximum(jnp.sum(old.gamma * evidence.s), 1)
+        change = (
+            jnp.sum(
+                jnp.abs(gamma - old.gamma)
+                * evidence.s
+                * (1 - old.gamma * evidence.s / problem.bins)
+            )
+            / leverages
+        )
+        if learns_noise:
+            levels = jnp.maximum(step_levels(problem, old, factor)[0], _FASTEST_FALL * old.noise)
+            moved = moved._replace(noise=jnp.where(is_early, old.noise, levels))
+            change = jnp.maximum(change, jnp.abs(levels / old.noise - 1).mean())
+        steps = state.steps + 1
+        is_settled = (steps >= _MOST_STEPS) | ((steps >= _LEAST_STEPS) & ~(change > _SETTLED))
+        transitions = jnp.where(is_early, state.transitions, chain.transitions_from(counts))
+        moved = moved._replace(gamma=jnp.where(state.is_settled, old.gamma, gamma))
+        return _Search(moved, factor, transitions, states, steps, is_settled, state.is_settled)
+
+    no = jnp.array(False)
+    first = _Search(
+        given._replace(gamma=is_atom * jnp.where(restarts, uniform, given.gamma)),
+        factor,
+        chain.first_transitions(uniform.dtype),
+        states=jnp.zeros(problem.blocks, jnp.int32),
+        steps=jnp.int32(-_SMOOTHED_STEPS) * restarts,
+        is_settled=no,
+        is_over=no,
+    )
+    last = loop_until_stopped(problem.stop, lambda state: ~state.is_over, advance, first)
+    is_on = is_atom & (last.states > 0)
+    starts = is_on & (jnp.diff(is_on * last.states, prepend=0) != 0)
+    runs = jnp.where(is_on, 1 + jnp.cumsum(starts), ~is_atom).astype(jnp.int32)
+    return runs, last.parameters, last.factor
+
+
+def _smoothed_step(gamma: Array, evidence: Evidence) -> Array:
+    """MacKay's rule, with its numerator and its denominator each summed over three neighbours."""
+
+    def smoothed(values: Array) -> Array:
+        longer = jnp.pad(values, 1)
+        return values + (longer[2:] + longer[:-2]) / 2
+
+    return safe_divide(smoothed(gamma * gamma * evidence.q), smoothed(gamma * evidence.s))
+
+
+def _propagate(
+    problem: Problem, gamma: Array, evidence: Evidence, state: _Search
+) -> tuple[Array, Array, Array]:
+    """The γ that the chain asks for, each atom's likeliest state, and the counts of pairs."""
+    is_atom, s, q = evidence.s > 0, evidence.s / problem.bins, evidence.q / problem.bins
+    # The precision with which each amplitude is measured, and its q/s, if its own γ were 0.
+    left = jnp.maximum(1 - gamma * s, 8 * epsilon(s))
+    precision, ratio = s / left, evidence.ratio / left
+    information = problem.nats * problem.bins
+
+    # About the p that solves information × (p − log(1 + p)) = the least gain.
+    faintest = _LEAST_GAIN / information + jnp.sqrt(2 * _LEAST_GAIN / information)
+    lowest = safe_divide(faintest * is_atom.sum(), precision.sum())
+    span = jnp.maximum(safe_divide(jnp.max(gamma * (gamma * q + left)), lowest), 10)
+    levels = jnp.append(0, lowest * span ** np.linspace(0, 1, chain.LEVELS, dtype=s.dtype))
+
+    # At each level, the data decides a share of the amplitude, and the prior decides the rest.
+    strengths, ratios = precision[:, None] * levels, ratio[:, None]
+    rest = 1 / (1 + strengths)
+    share = strengths * rest
+    log_likelihoods = -information * (jnp.log1p(strengths) + ratios * rest)
+    chances, counts = chain.marginals(log_likelihoods, state.transitions, is_atom, state.is_settled)
+
+    # The second moment is (share + share² ratio) / precision, which is solved here for the share
+    # and for the rest, so that neither is found by subtracting from 1.
+    moment = jnp.sum(chances * share * (1 + share * ratios), axis=1)
+    shortfall = jnp.sum(chances * rest * (1 + ratios * (1 + share)), axis=1)
+    root = jnp.sqrt(1 + 4 * ratio * moment)
+    strength = safe_divide(moment / (1 + root) * (1 + 2 * ratio + root), shortfall)
+    return safe_divide(strength, precision), chances.argmax(axis=1).astype(jnp.int32), counts
