@@ -89,8 +89,6 @@ def assess(problem: Problem, progress: Progress, learns_noise: bool) -> tuple[Pr
     factor = factor_near(problem, parameters, progress.factor)
     evidence = evaluate(problem, parameters, factor)
     white = factor.residuals() if isinstance(factor, TemporalFactor) else evidence.whitened.data
-    if isinstance(factor, TemporalFactor):
-        white *= factor.channels.gains > 0
     power = safe_divide(abs2(white).sum(), problem.rank.sum())
     # A given noise may well be too high, or a learned one at the least that the precision resolves.
     is_current = (power < _STALE) & ((power > 1 / _STALE) | (not learns_noise))

@@ -254,7 +254,7 @@ def _sample(
             return amplitudes - matmul(adjoint(filters), matmul(factor.matrix, signal + noise))
         gains = rotated.channels.gains
         series = replace(problem, series=gains * signal + (gains > 0) * noise)
-        drawn = refiltered(series, factor, rotated.rows, rotated.channels)
+        drawn = refiltered(series, parameters, factor, rotated.rows, rotated.channels.noise)
         return amplitudes - mean_in_time(problem, parameters, drawn)
 
     errors = units.source * jax.vmap(draw)(jax.random.split(key, count))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,6 +12,7 @@ from jaxsbl.linalg import (
     adjoint,
     cholesky_solve,
     diagonal,
+    eigh,
     epsilon,
     gram,
     identity_like,
@@ -19,8 +21,9 @@ from jaxsbl.linalg import (
     safe_divide,
     safe_sqrt,
 )
+from jaxsbl.model import filtering
 from jaxsbl.model.curvature import coherence
-from jaxsbl.model.evidence import in_support, whitened_traces
+from jaxsbl.model.evidence import in_support
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.temporal import TemporalFactor
 from jaxsbl.solvers.driver import Progress, Solution
@@ -66,20 +69,28 @@ def gains_of(whitened: Problem, parameters: Parameters) -> Gains:
     return _gains(whitened, parameters, columns, change)
 
 
-def _gains_in_time(whitened: Problem, parameters: Parameters, factor: TemporalFactor) -> Gains:
-    """`gains_of` under a `Temporal` prior: a sum over the eigenvectors of the correlation in time.
+def _gains_in_time(problem: Problem, parameters: Parameters, factor: TemporalFactor) -> Gains:
+    """`gains_of` under a `Temporal` prior: each atom is taken out of the channel that it sees."""
+    columns = problem.dictionary.mapped(factor.rows).columns()
+    if problem.size > 1:
+        # The atoms of a block are independent in any basis. In an orthogonal one their gains add.
+        rows = adjoint(columns).reshape(problem.bins, problem.blocks, problem.size, -1)
+        rows = matmul(adjoint(eigh(gram(rows))[1]), rows)
+        columns = adjoint(rows.reshape(problem.bins, -1, problem.sensors))
+    own, norms = factor.seen_by(columns)
+    # The series of that channel is its covariance times the atom's projection of R⁻¹ y.
+    unit = adjoint(columns * safe_divide(1, safe_sqrt(norms))[:, None])
+    smoothed = own.gains * filtering.coloured(own.process, matmul(unit, factor.scores.signal))
+    series = own.noise[..., None] * matmul(unit, factor.scores.noise)
+    series += own.signal[..., None] * smoothed
 
-    Each is taken to have the block's overall q/s, which spares finding them.
-    """
-    columns = whitened.columns(parameters)
-    s, q = whitened_traces(whitened, columns, whitened.data)
-    weights = factor.mode_weights() / factor.scores.signal_trace[..., None]
-    sums = matmul(weights.mT, abs2(columns)).sum(axis=0)
-    each = sums.reshape(len(sums), whitened.blocks, -1).sum(axis=-1) / whitened.amplitudes
-    leverage = parameters.gamma * each
-    terms = jnp.log1p(-leverage) + safe_divide(q, s) * leverage / (1 - leverage)
-    change = whitened.amplitudes * terms.sum(axis=0) / whitened.snapshots
-    return _gains(whitened, parameters, columns, change)
+    def costs(signal: Array) -> Array:
+        channels = own._replace(signal=signal)
+        return filtering.costs(channels, filtering.innovations(channels, series))
+
+    without = jnp.maximum(own.signal - problem.per_atom(parameters.gamma) * norms, 0)
+    change = problem.per_block(jnp.diff(jax.vmap(costs)(jnp.stack([own.signal, without])), axis=0))
+    return _gains(problem, parameters, columns, change)
 
 
 def _gains(whitened: Problem, parameters: Parameters, columns: Array, change: Array) -> Gains:
@@ -110,7 +121,7 @@ def examine(problem: Problem, progress: Progress) -> Examined:
     whitened = factor.whitened(part)
     misfit = measure_misfit(part, parameters, factor, whitened)
     if isinstance(factor, TemporalFactor):
-        return Examined(blocks, _gains_in_time(whitened, parameters, factor), misfit)
+        return Examined(blocks, _gains_in_time(part, parameters, factor), misfit)
     return Examined(blocks, gains_of(whitened, parameters), misfit)
 
 

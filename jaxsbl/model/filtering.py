@@ -69,10 +69,15 @@ def mean_over_time(channels: Channels, values: Array) -> Array:
     return (values * is_measured).sum(axis=-1) / is_measured.sum(dtype=values.dtype)
 
 
-def filter_cost(channels: Channels, filtered: Innovations) -> Array:
+def whitened(channels: Channels, filtered: Innovations) -> Array:
+    """The innovations over their deviations, and 0 for a snapshot that is missing."""
+    return filtered.errors * lax.rsqrt(filtered.variances) * (channels.gains > 0)
+
+
+def costs(channels: Channels, filtered: Innovations) -> Array:
     """log|R| + yᴴ R⁻¹ y for each snapshot, of a series divided by the root of their number."""
     log_det = mean_over_time(channels, jnp.log(filtered.variances))
-    return log_det.sum() + jnp.sum(abs2(filtered.errors) / filtered.variances)
+    return log_det + jnp.sum(abs2(filtered.errors) / filtered.variances, axis=-1)
 
 
 class Scores(NamedTuple):

@@ -20,6 +20,8 @@ from jaxsbl.model.noises import ScaledNoise, SensorNoise, WhiteNoise
 _MOST_ENTRIES = 2**22
 # Data with no more entries than this takes so little of the time that its snapshots may double.
 _FEW_ENTRIES = 2**15
+# Up to this size, doubling an axis takes less time in tens of fits than compiling once.
+_MOST_COARSE = 1024
 
 
 def bucket(count: int) -> int:
@@ -67,6 +69,23 @@ def padded(inputs: Inputs, gamma: Array | None = None) -> tuple[Inputs, Any]:
     return with_padded_snapshots(inputs), None if gamma is None else pad(gamma, (blocks,))
 
 
+def coarsely_padded(inputs: Inputs) -> Inputs:
+    """Inputs of single atoms and one bin, with unknown noise, padded to far fewer shapes.
+
+    It suits a caller that meets many small shapes, and fits each only a few times.
+    """
+    sensors, atoms = (
+        count if count > _MOST_COARSE else bucket(max(32, 2 ** (count - 1).bit_length()))
+        for count in inputs.dictionary.shape
+    )
+    return replace(
+        inputs,
+        dictionary=pad(inputs.dictionary, (sensors, atoms)),
+        data=pad(inputs.data, (sensors, *inputs.data.shape[1:])),
+        measured=pad(inputs.measured, (sensors,)),
+    )
+
+
 def with_padded_snapshots(inputs: Inputs) -> Inputs:
     """The inputs of a direct call, with only the snapshots padded."""
     data = inputs.data
@@ -75,7 +94,8 @@ def with_padded_snapshots(inputs: Inputs) -> Inputs:
     *rows, snapshots = data.shape
     doubled = 2 ** (snapshots - 1).bit_length()
     is_small = doubled * math.prod(rows) <= _FEW_ENTRIES or snapshots < 8
-    snapshots = doubled if is_small else bucket(snapshots)
+    # A Temporal prior passes over the snapshots in every step.
+    snapshots = doubled if is_small and (inputs.gains is None or snapshots < 8) else bucket(snapshots)
     gains = None if inputs.gains is None else pad(inputs.gains, (snapshots,))
     return replace(inputs, data=pad(data, (*rows, snapshots)), gains=gains)
 

@@ -8,21 +8,23 @@ M Y are therefore independent, and each is a scalar process in noise, which `fil
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from jaxsbl.linalg import (
     abs2,
     adjoint,
-    compress,
+    column_sums,
     diagonal,
     eigenvectors,
+    epsilon,
     gram,
     identity_like,
     inner,
     matmul,
     safe_divide,
-    safe_sqrt,
 )
 from jaxsbl.model import filtering
 from jaxsbl.model.factors import (
@@ -41,8 +43,9 @@ from jaxsbl.model.problem import Parameters, Problem
 class TemporalFactor(NamedTuple):
     """The covariance of all the snapshots, factored. It stands in for a `SensorFactor`."""
 
+    parameters: Parameters
     single: SensorFactor
-    """Of one snapshot's Σ."""
+    """Of one snapshot's Σ. Once `_rescaled`, its matrix is only near the true one."""
     rows: Array
     """M."""
     channels: Channels
@@ -68,30 +71,22 @@ class TemporalFactor(NamedTuple):
         s = (abs2(self.rows) * self.scores.noise_trace[..., None]).sum(axis=1)
         return s, abs2(matmul(adjoint(self.rows), self.scores.noise)).sum(axis=-1)
 
-    def mode_weights(self) -> Array:
-        """λ / (ν + λ d) for each direction and each eigenvalue λ of B, roughly."""
-        spectrum, channels = filtering.rough_spectrum(self.channels), self.channels
-        return spectrum / (channels.noise[..., None] + spectrum * channels.signal[..., None])
+    def seen_by(self, columns: Array) -> tuple[Channels, Array]:
+        """One channel for each column of M Φ, with a mean ν of its directions; and its |M φ|².
 
-    def with_true_curvature(self, columns: Array, data: Array) -> tuple[Array, Array, Array]:
-        """Rescale columns and data of `whitened` to keep s − q, and to have about the true Hessian.
-
-        Where there is little signal, the cost curves by the mean square of the eigenvalues of B,
-        which can be a hundred times their squared mean. A Newton step would overshoot by as much.
-        The third result is the most by which s has grown.
+        What the data says of one atom is nearly what such a channel would say. The weights of the
+        mean make that exact at two eigenvalues of B: 1, and one that is typical of its power.
         """
-        weights = self.mode_weights()
-        count = (self.channels.gains > 0).sum(dtype=weights.dtype)
-        growth = jnp.sqrt(count * (weights**2).sum(axis=-1)) / weights.sum(axis=-1)
-        growth = jnp.maximum(growth, 1)[..., None]
-        # The further columns add to q what the growth has added to s.
-        further = identity_like(data) * safe_sqrt(1 - 1 / growth)
-        data = jnp.concatenate([data / jnp.sqrt(growth), further], axis=-1)
-        return columns * jnp.sqrt(growth), compress(data), growth.max()
+        squares, (signal, noise) = abs2(columns), self.channels[:2]
+        weights = squares / (noise + signal / effective_share(self))[..., None]
+        norms = column_sums(squares)
+        noise = safe_divide(column_sums(weights * noise[..., None]), column_sums(weights))
+        noise += norms == 0
+        return self.channels._replace(signal=1 - noise, noise=noise), norms
 
     def residuals(self) -> Array:
-        """The innovations, which are white and in the units of `Problem.series` if the model holds."""
-        return self.filtered.errors * lax.rsqrt(self.filtered.variances)
+        """The whitened series."""
+        return filtering.whitened(self.channels, self.filtered)
 
 
 Factor = SensorFactor | SupportFactor | TemporalFactor
@@ -106,30 +101,63 @@ def channels_of(problem: Problem, parameters: Parameters, noise: Array) -> Chann
 
 def over_time(problem: Problem, parameters: Parameters, single: SensorFactor) -> TemporalFactor:
     """From the factor of one snapshot. It has derivatives if that does."""
+    return refiltered(problem, parameters, single, *_directions(problem, parameters, single))
+
+
+def _directions(
+    problem: Problem, parameters: Parameters, single: SensorFactor
+) -> tuple[Array, Array]:
+    """M and ν."""
     rotation = eigenvectors(noise_term(problem, parameters, single.matrix))
     rows = matmul(adjoint(rotation), single.matrix)
     # These sums of squares keep the digits of a small ν, which an eigenvalue would lose.
-    noise = (abs2(rows) * problem.variances(parameters.noise)[:, None]).sum(axis=-1)
-    return refiltered(problem, single, rows, channels_of(problem, parameters, noise))
+    return rows, (abs2(rows) * problem.variances(parameters.noise)[:, None]).sum(axis=-1)
 
 
 def refiltered(
-    problem: Problem, single: SensorFactor, rows: Array, channels: Channels
+    problem: Problem, parameters: Parameters, single: SensorFactor, rows: Array, noise: Array
 ) -> TemporalFactor:
-    """The factor whose directions are ``rows``."""
+    """The factor whose M is ``rows`` and whose ν is ``noise``."""
     assert problem.series is not None
+    channels = channels_of(problem, parameters, noise)
     filtered = filtering.innovations(channels, matmul(rows, problem.series))
-    scores, cost = filtering.scores(channels, filtered), filtering.filter_cost(channels, filtered)
-    return TemporalFactor(single, rows, channels, filtered, scores, cost)
+    scores, cost = filtering.scores(channels, filtered), filtering.costs(channels, filtered).sum()
+    return TemporalFactor(parameters, single, rows, channels, filtered, scores, cost)
 
 
 def factor_near(problem: Problem, parameters: Parameters, near: Factor) -> Factor:
     """`factorise`, under any prior."""
     if not isinstance(near, TemporalFactor):
         return factorise(problem, parameters, near)
-    single = factorise(problem, parameters, near.single)
-    assert isinstance(single, SensorFactor)
-    return over_time(problem, parameters, single)
+    # A step in ρ or in white noise scales the two terms of Σ, which leaves their directions alone.
+    old = near.parameters
+    growth = safe_divide(parameters.gamma.sum(), old.gamma.sum())
+    noise_growth = safe_divide(problem.variances(parameters.noise), problem.variances(old.noise))
+    is_scaled = jnp.all(noise_growth == noise_growth[:, :1]) & (growth > 1 / 4) & (growth < 4)
+    error = jnp.abs(parameters.gamma - growth * old.gamma)
+    is_scaled &= jnp.all(error <= 8 * epsilon(error) * parameters.gamma)
+
+    def afresh() -> tuple[SensorFactor, Array, Array]:
+        single = factorise(problem, parameters, near.single)
+        assert isinstance(single, SensorFactor)
+        return single, *_directions(problem, parameters, single)
+
+    def moved() -> TemporalFactor:
+        parts = lax.cond(is_scaled, lambda: _rescaled(near, growth, noise_growth[:, :1]), afresh)
+        return refiltered(problem, parameters, *parts)
+
+    is_same = jnp.all(ravel_pytree(parameters)[0] == ravel_pytree(old)[0])
+    return lax.cond(is_same, lambda: near, moved)
+
+
+def _rescaled(
+    factor: TemporalFactor, growth: Array, noise_growth: Array
+) -> tuple[SensorFactor, Array, Array]:
+    """The arguments of `refiltered`, after every γ and the noise have grown by these factors."""
+    noise = noise_growth * factor.channels.noise
+    totals = noise + growth * factor.channels.signal
+    single = factor.single._replace(log_det=factor.single.log_det + jnp.log(totals).sum(axis=-1))
+    return single, factor.rows * lax.rsqrt(totals)[..., None], noise / totals
 
 
 def blank_factor(problem: Problem, parameters: Parameters, keeps_atoms: bool) -> Factor:
@@ -141,7 +169,8 @@ def blank_factor(problem: Problem, parameters: Parameters, keeps_atoms: bool) ->
     # As for a plain problem, a scan with this factor correlates the atoms with the data.
     scores = Scores(series, series, ones, ones)
     channels, filtered = channels_of(problem, parameters, ones), Innovations(series, zeros, zeros)
-    return TemporalFactor(single, single.matrix, channels, filtered, scores, zeros.sum())
+    nowhere = jax.tree.map(jnp.zeros_like, parameters)
+    return TemporalFactor(nowhere, single, single.matrix, channels, filtered, scores, zeros.sum())
 
 
 def moving_factor(problem: Problem, parameters: Parameters) -> SensorFactor | TemporalFactor:

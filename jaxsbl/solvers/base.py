@@ -22,7 +22,7 @@ from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.rounding import check_noise_level, check_range
 from jaxsbl.model.scaling import Scaled, scale
 from jaxsbl.model.status import blank_if, is_invalid, raise_if_direct
-from jaxsbl.model.temporal import moving_factor
+from jaxsbl.model.temporal import Factor, moving_factor
 
 
 @pytree
@@ -77,6 +77,12 @@ class Solver(Part, ABC):
     @abstractmethod
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
         """One step from ``parameters``, at which the evidence is ``evidence``."""
+
+    def advance(
+        self, problem: Problem, parameters: Parameters, evidence: Evidence
+    ) -> tuple[Parameters, Factor]:
+        """`update`, and the factor from which to find the next one."""
+        return self.update(problem, parameters, evidence), evidence.factor
 
     def start(self, problem: Problem, parameters: Parameters) -> Array:
         """The first γ, unless the user gives one."""

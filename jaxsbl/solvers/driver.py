@@ -15,7 +15,7 @@ from jaxsbl.model.precision import is_single
 from jaxsbl.model.priors import has_phase
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
-from jaxsbl.model.temporal import Factor, blank_factor
+from jaxsbl.model.temporal import Factor, TemporalFactor, blank_factor
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.selection import choose_pool, is_outgrown, pool_size
 from jaxsbl.solvers.shared import step_shared
@@ -137,18 +137,26 @@ def _iterate(
         )
         exhausted |= task.gives_up(here)
 
-        def update() -> Parameters:
-            moved = solver.update(part, local, evidence)
+        def update() -> tuple[Parameters, Factor | None]:
+            near = evidence.factor if kept is None else kept._replace(parameters=local)
+            moved, factor = solver.advance(part, local, evidence._replace(factor=near))
             gamma = jnp.where(allowed & (evidence.s > 0), moved.gamma, 0)
-            return moved._replace(gamma=spread(gamma, parameters.gamma))
+            moved = moved._replace(gamma=spread(gamma, parameters.gamma))
+            if not isinstance(factor, TemporalFactor):
+                return moved, None
+            held = factor.parameters._replace(gamma=spread(factor.parameters.gamma, empty.gamma))
+            return moved, factor._replace(parameters=held)
 
-        moved = lax.cond((here.optimality > solver.tol) & ~exhausted, update, lambda: parameters)
+        # Only under a Temporal prior does a step leave a new factor.
+        kept = shared.factor if isinstance(shared.factor, TemporalFactor) else None
+        goes_on = (here.optimality > solver.tol) & ~exhausted
+        moved, factor = lax.cond(goes_on, update, lambda: (parameters, kept))
         rounding = _cancellation(problem, parameters, shared.factor)
         status = _status(solver, problem, before, here.optimality, moved, exhausted, rounding)
         steps = here.steps + (status == _RUNNING)
         return Progress(
             here._replace(parameters=moved, steps=steps, status=status),
-            shared.factor,
+            shared.factor if factor is None else factor,
             shared.levels,
         )
 

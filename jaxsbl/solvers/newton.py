@@ -10,8 +10,9 @@ from jaxsbl.linalg import coordinates
 from jaxsbl.model.evidence import Evidence, optimality
 from jaxsbl.model.parts import pytree
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.model.temporal import TemporalFactor
+from jaxsbl.model.temporal import Factor, TemporalFactor
 from jaxsbl.solvers.base import Solver
+from jaxsbl.solvers.in_time import solve_in_time
 from jaxsbl.solvers.selection import choose_working_set, derivative_size, is_outgrown, working_size
 from jaxsbl.solvers.start import Schedule, dense_start
 from jaxsbl.solvers.working_set import solve_working_set
@@ -46,24 +47,28 @@ class Newton(Solver):
         return (count > 0) & (count <= most) & jnp.logical_not(is_outgrown(problem, gamma))
 
     def update(self, problem: Problem, parameters: Parameters, evidence: Evidence) -> Parameters:
+        return self.advance(problem, parameters, evidence)[0]
+
+    def advance(
+        self, problem: Problem, parameters: Parameters, evidence: Evidence
+    ) -> tuple[Parameters, Factor]:
         blocks = choose_working_set(problem, parameters, evidence)
         gamma = parameters.gamma[blocks]
         is_allowed = problem.per_atom((gamma > 0) | (evidence.q[blocks] > 0))
-        columns = evidence.whitened.take(blocks).columns(parameters) * is_allowed
-        data = evidence.whitened.data
-        if problem.capacity is not None:
-            shortened = coordinates(jnp.concatenate([columns, data], axis=-1))
-            columns, data = jnp.split(shortened, columns.shape[-1:], axis=-1)
-
         tol, (steps, gain) = self.tol / 2, _BRIEF if problem.capacity is None else _THOROUGH
         if len(blocks) < problem.blocks or parameters.prior is not None:
             # It is wasteful to polish what the next scan, or the prior's step, will change.
             gap = optimality(parameters.gamma, evidence.s, evidence.q)
             tol = jnp.maximum(tol, jnp.minimum(gap, 1) * gain)
-        if isinstance(evidence.factor, TemporalFactor):
-            columns, data, growth = evidence.factor.with_true_curvature(columns, data)
-            tol /= growth
+
+        if isinstance(factor := evidence.factor, TemporalFactor):
+            factor = solve_in_time(problem, factor, blocks, is_allowed, tol, steps)
+            return factor.parameters, factor
+        columns = evidence.whitened.take(blocks).columns(parameters) * is_allowed
+        data = evidence.whitened.data
+        if problem.capacity is not None:
+            shortened = coordinates(jnp.concatenate([columns, data], axis=-1))
+            columns, data = jnp.split(shortened, columns.shape[-1:], axis=-1)
         gamma = solve_working_set(problem, columns, data, gamma, tol, self.tol, steps)
-        return parameters._replace(
-            gamma=parameters.gamma.at[blocks].set(gamma, unique_indices=True)
-        )
+        gamma = parameters.gamma.at[blocks].set(gamma, unique_indices=True)
+        return parameters._replace(gamma=gamma), factor

@@ -115,7 +115,7 @@ def _point(
         vector = jnp.zeros(ravel_pytree(parameters.prior)[0].size + 1, zero.dtype)
         flat = Quadratic(vector, jnp.diag(vector), jnp.diag(vector), vector, vector), zero
         model, gap = branch(
-            holds_prior, lambda: flat, partial(_prior_model, problem, parameters, factor)
+            holds_prior, lambda: flat, partial(prior_model, problem, parameters, factor)
         )
         point = point._replace(prior_model=model, prior_gap=gap)
     return point
@@ -134,7 +134,7 @@ def is_free(unknowns: Array, gradient: Array) -> Array:
     return jnp.where(gradient < 0, below_top, unknowns > 4 * epsilon(unknowns))
 
 
-def _prior_model(
+def prior_model(
     problem: Problem, parameters: Parameters, factor: Factor
 ) -> tuple[Quadratic, Array]:
     """The cost as a function of factors on γ and on each 1 − unknown, and its optimality."""
@@ -218,10 +218,18 @@ def _derivatives_in_blocks(
 
 
 def _step_prior(parameters: Parameters, model: Quadratic, damping: Array) -> Parameters:
+    moved, change = with_prior_moved(parameters, newton_step(model, damping).change)
+    return moved._replace(gamma=parameters.gamma * (1 + change[0]))
+
+
+def with_prior_moved(parameters: Parameters, change: Array) -> tuple[Parameters, Array]:
+    """Take the last entries of a step, which are relative changes in each 1 − unknown.
+
+    A step has no upper bounds, so it is shortened to end where the first unknown reaches 0. The
+    second result is the step as taken.
+    """
     unknowns, unravel = ravel_pytree(parameters.prior)
-    change = newton_step(model, damping).change
-    # The step has no upper bounds, so it is shortened to end where the first unknown reaches 0.
-    excess = safe_divide(change[1:] * (1 - unknowns), unknowns)
+    excess = safe_divide(change[-len(unknowns) :] * (1 - unknowns), unknowns)
     change /= jnp.max(excess, where=unknowns > 4 * epsilon(unknowns), initial=1)
-    moved = jnp.clip(unknowns - (1 - unknowns) * change[1:], 0, LARGEST_UNKNOWN)
-    return parameters._replace(gamma=parameters.gamma * (1 + change[0]), prior=unravel(moved))
+    moved = jnp.clip(unknowns - (1 - unknowns) * change[-len(unknowns) :], 0, LARGEST_UNKNOWN)
+    return parameters._replace(prior=unravel(moved)), change

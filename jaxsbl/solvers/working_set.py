@@ -23,7 +23,7 @@ from jaxsbl.linalg import (
     safe_sqrt,
     times_adjoint,
 )
-from jaxsbl.model.curvature import curvature
+from jaxsbl.model.curvature import Curvature, curvature
 from jaxsbl.model.evidence import optimality
 from jaxsbl.model.problem import Problem
 from jaxsbl.solvers.damping import NEAR, Attempt, Descent, Quadratic, descend, newton_step
@@ -70,7 +70,9 @@ def solve_working_set(
 
     def attempt(state: Descent) -> Attempt:
         point = state.point
-        change, solved, indefinite, _ = newton_step(_quadratic(point, problem.size), state.damping)
+        parts = curvature(point.columns, point.projections, problem.size)
+        model = quadratic(parts, point.gamma, point.s, point.q, point.optimality)
+        change, solved, indefinite, _ = newton_step(model, state.damping)
         momentum = point.momentum * (indefinite & (state.failures == 0))
         change = jnp.maximum(change + momentum, -point.gamma)
         trial, rise = _move(problem, point, change)
@@ -113,11 +115,11 @@ def _move(problem: Problem, point: _Point, step: Array) -> tuple[_Point, Array]:
     return moved, jnp.sum(jnp.log1p(pivots)) - jnp.sum(step * cross_q)
 
 
-def _quadratic(point: _Point, size: int) -> Quadratic:
+def quadratic(parts: Curvature, gamma: Array, s: Array, q: Array, gap: Array) -> Quadratic:
+    """The model of the cost for a step from ``gamma``, where the optimality is ``gap``."""
     # Scaling B as if q = s changes nothing at a stationary point. Away from one it makes the step
     # of a lone atom exact, where plain Newton would only grow a small γ by half.
-    fisher, average = curvature(point.columns, point.projections, size)
-    balance = safe_sqrt(safe_divide(point.s, point.q))
-    average = average * balance * balance[:, None]
-    hessian = jnp.where(point.optimality < NEAR, 2 * average - fisher, average)
-    return Quadratic(point.s - point.q, hessian, average, safe_sqrt(diagonal(fisher)), -point.gamma)
+    balance = safe_sqrt(safe_divide(s, q))
+    average = parts.average * balance * balance[:, None]
+    hessian = jnp.where(gap < NEAR, 2 * average - parts.fisher, average)
+    return Quadratic(s - q, hessian, average, safe_sqrt(diagonal(parts.fisher)), -gamma)
