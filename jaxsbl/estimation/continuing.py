@@ -19,7 +19,7 @@ from jaxsbl.model.scaling import Units
 from jaxsbl.model.temporal import TemporalFactor, effective_share, factor_near
 from jaxsbl.solvers.driver import Progress
 
-# An earlier fit is stale if it misjudges the power of the whitened data by this factor.
+# An earlier fit is stale if it understates the data, or misjudges the noise, by this factor.
 _STALE = 2.0
 # About what a block must gain in the search for the noise, beyond the cost of naming it.
 _PRICE = 1.5
@@ -31,12 +31,14 @@ class Earlier(NamedTuple):
     noise: Any = None
     """Variances in the user's units: of each bin, or of each sensor in each bin."""
     rho: Any = None
+    significant: Any = None
+    """`Fit.significant`, if the noise is to be learned and was before."""
 
 
 def check_earlier(fit: Fit, inputs: Inputs) -> Earlier:
     """What a fit of ``inputs`` can use of an earlier one."""
     keep_double(fit.cost)
-    noise = rho = None
+    noise = rho = significant = None
     if not inputs.is_noise_given:
         noise, rows = as_array("init.noise", fit.noise), inputs.dictionary.shape[:-1]
         xp: Any = jnp if is_traced(noise) else np
@@ -47,12 +49,13 @@ def check_earlier(fit: Fit, inputs: Inputs) -> Earlier:
             # The earlier fit had other sensors.
             noise = xp.nanmean(noise)
         noise = cast_to(xp.asarray(noise.real), inputs.real_dtype)
+        significant = fit.significant if np.ndim(fit.significant) else None
     is_temporal = isinstance(inputs.prior, Temporal)
     had_rho = fit.is_temporal if is_temporal else fit.block_size != 1 and not fit.is_temporal
     is_learned = isinstance(inputs.prior, Autoregressive) and inputs.prior.rho is None
     if is_learned and had_rho and not np.ndim(fit.rho):
         rho = as_array("init.rho", fit.rho)
-    return Earlier(noise, rho)
+    return Earlier(noise, rho, significant)
 
 
 def starting_values(
@@ -80,39 +83,43 @@ def starting_values(
     return given._replace(noise=jnp.maximum(levels, problem.least_levels))
 
 
-def assess(problem: Problem, progress: Progress, learns_noise: bool) -> tuple[Progress, Array]:
-    """Evaluate the earlier parameters, and say whether they are still worth starting from.
+def assess(problem: Problem, progress: Progress) -> tuple[Progress, Array]:
+    """Factor Σ at the earlier parameters, and say whether they are still worth starting from.
 
     If not, a start from them would add blocks greedily, and find a poorer minimum than a fresh one.
     """
     parameters = progress.solution.parameters
     factor = factor_near(problem, parameters, progress.factor)
-    evidence = evaluate(problem, parameters, factor)
-    white = factor.residuals() if isinstance(factor, TemporalFactor) else evidence.whitened.data
+    white = factor.residuals() if isinstance(factor, TemporalFactor) else factor.whiten(problem.data)
     power = safe_divide(abs2(white).sum(), problem.rank.sum())
-    # A given noise may well be too high, or a learned one at the least that the precision resolves.
-    is_current = (power < _STALE) & ((power > 1 / _STALE) | (not learns_noise))
-    solution = progress.solution._replace(s=evidence.s, q=evidence.q)
-    return progress._replace(solution=solution, factor=factor), is_current
+    return progress._replace(factor=factor), power < _STALE
 
 
-def significant_part(problem: Problem, progress: Progress) -> Array:
-    """γ, less the blocks that the search for the noise would drop."""
-    gamma, share = progress.solution.parameters.gamma, _independent_share(problem, progress)
-    gains = rough_gains(problem, progress.solution)
-    # Correlation gathers a weak block's signal into fewer amplitudes, where it gains more.
-    gains /= share
-    count = jnp.maximum(jnp.sum(gains > significant_gain(problem)), 1)
-    return gamma * (gains > _PRICE + jnp.log(problem.choices / count))
-
-
-def lacks_a_block(problem: Problem, progress: Progress) -> Array:
-    """Whether any block outside the support would be significant if it joined."""
+def significant_part(problem: Problem, progress: Progress, significant: Array | None) -> Array:
+    """γ on the blocks that gave the earlier noise, or else on those that would have."""
     parameters = progress.solution.parameters
+    s = evaluate(problem, parameters, progress.factor).s
+    gains = rough_gains(problem, progress.solution._replace(s=s))
+    # Correlation gathers a weak block's signal into fewer amplitudes, where it gains more.
+    gains /= _independent_share(problem, progress)
+    count = jnp.maximum(jnp.sum(gains > significant_gain(problem)), 1)
+    kept = gains > _PRICE + jnp.log(problem.choices / count)
+    if significant is not None:
+        significant = jnp.pad(significant, (0, len(kept) - len(significant)))
+        kept = jnp.where(significant.any(), significant, kept)
+    # Pruning may have dropped some of them since.
+    return kept * jnp.where(parameters.gamma > 0, parameters.gamma, safe_divide(1, s))
+
+
+def needs_a_search(problem: Problem, progress: Progress, earlier_noise: Array) -> Array:
+    """Whether refitting the earlier support has left a significant block out, or another noise."""
+    parameters = progress.solution.parameters
+    has_moved = jnp.abs(jnp.log(parameters.noise / earlier_noise)).mean() > np.log(_STALE)
     ratio = evaluate(problem, parameters, progress.factor).ratio
     excess = jnp.maximum(ratio - 1, 0) * (parameters.gamma == 0)
     information = problem.nats * problem.amplitudes * _independent_share(problem, progress)
-    return jnp.any(information * (excess - jnp.log1p(excess)) > significant_gain(problem))
+    is_lacking = information * (excess - jnp.log1p(excess)) > significant_gain(problem)
+    return is_lacking.any() | has_moved | (progress.solution.status > 0)
 
 
 def _independent_share(problem: Problem, progress: Progress) -> Array | float:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,7 @@ from jaxsbl.model.priors import Blocks, Clusters, Prior, Temporal, has_phase
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
 from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
+from jaxsbl.model.temporal import first_unknowns
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.driver import OUTGROWN, Solution
 from jaxsbl.solvers.newton import Newton
@@ -152,6 +153,15 @@ def _typical(variances: Array, weights: Array) -> Array:
     return (variances * weights).max(axis=-1)
 
 
+class Route(NamedTuple):
+    """Which programs a fit compiles. That changes its time, and not its answer."""
+
+    spaces: tuple[int | None, ...]
+    """See `_spaces`."""
+    centres: bool
+    """Whether to look for a constant atom."""
+
+
 def fit_inputs(
     inputs: Inputs,
     solver: Solver,
@@ -159,21 +169,16 @@ def fit_inputs(
     prune: bool,
     stacklevel: int,
     earlier: Fit | None = None,
+    route: Route | None = None,
 ) -> Fit:
     """`fit`, on arguments that have been checked. Only `Newton` can estimate the noise.
 
-    ``earlier`` is the fit whose γ is ``init``, if there is one.
+    ``earlier`` is the fit whose γ is ``init``, if there is one. By default the ``route`` follows
+    from the inputs.
     """
     others = None if earlier is None else check_earlier(earlier, inputs)
     whole, init = padded(inputs, init) if solver.takes_padding else (inputs, init)
-    spaces = _spaces(whole, solver)
-    # Looking at a dictionary that lies on an accelerator would copy it to the host.
-    is_on_host = isinstance(inputs.dictionary, np.ndarray) or (
-        is_direct() and jax.default_backend() == "cpu"
-    )
-    centres = not is_complex(inputs.dictionary) and (
-        not is_on_host or may_have_intercept(inputs.dictionary, inputs.measured)
-    )
+    spaces, centres = route or Route(_spaces(whole, solver), _may_need_centring(inputs))
     with stop_flag() as stop:
         # A direct call compiles a larger space only if the support turns out to need it.
         for tried in [(space,) for space in spaces] if is_direct() else [spaces]:
@@ -185,6 +190,7 @@ def fit_inputs(
         result,
         gamma=trimmed(result.gamma, (inputs.blocks,)),
         noise=trimmed(result.noise, inputs.noise_shape(result.noise.ndim)),
+        significant=trimmed(result.significant, (inputs.blocks,)[: np.ndim(result.significant)]),
         block_size=inputs.block_size,
         is_temporal=isinstance(inputs.prior, Temporal),
         snapshots=snapshots if is_traced(snapshots) else _as_number(float(snapshots)),
@@ -193,6 +199,16 @@ def fit_inputs(
     if has_phase(inputs.prior) and not is_traced(result) and np.asarray(result.rho).imag == 0:
         result = replace(result, rho=jax.device_put(np.asarray(result.rho).real))
     return result
+
+
+def _may_need_centring(inputs: Inputs) -> bool:
+    # Looking at a dictionary that lies on an accelerator would copy it to the host.
+    is_on_host = isinstance(inputs.dictionary, np.ndarray) or (
+        is_direct() and jax.default_backend() == "cpu"
+    )
+    return not is_complex(inputs.dictionary) and (
+        not is_on_host or may_have_intercept(inputs.dictionary, inputs.measured)
+    )
 
 
 def _as_number(count: float) -> float:
@@ -226,23 +242,27 @@ def _fit(
         problem, barely_varies = with_constants(problem, inputs.measured)
     problem, given, units, fault = solver.admit(scaled._replace(problem=problem.shortened()))
     too_small = inputs.is_noise_given and jnp.any(2 * given.noise < problem.least_noise)
-    proposal = norms = None
+    proposal = norms = significant = None
     if isinstance(problem.prior, Clusters):
         problem, norms = with_unit_atoms(problem)
         given = given._replace(gamma=given.gamma * norms)
+    if problem.series is not None and given.prior is not None:
+        given = given._replace(prior=first_unknowns(problem))
     if earlier is not None:
+        problem, significant = replace(problem, is_continued=True), earlier.significant
         given = starting_values(inputs, problem, given, units, earlier)
     if inputs.is_noise_given:
         given = given._replace(noise=jnp.maximum(given.noise, too_small * problem.least_noise))
     else:
         proposal = propose(problem, inputs.eigenvalue_rounding)
-    options = {"has_init": init is not None, "prune": prune, "continues": earlier is not None}
-    run = sequential_on_cpu(partial(_solve_in_turn, spaces, options))
-    solution, estimate, kept_proposal = run(solver, problem, given, proposal)
+    run = sequential_on_cpu(partial(_solve_in_turn, spaces, init is not None, prune))
+    solution, estimate, kept_proposal = run(solver, problem, given, proposal, significant)
 
+    significant = np.False_
     if proposal is not None and estimate is not None:
         learned = differentiable(problem, given, estimate, spaces, learns_noise=True)[0].noise
         given = given._replace(noise=jnp.where(kept_proposal, proposal.levels, learned))
+        significant = (estimate.parameters.gamma > 0) & jnp.logical_not(kept_proposal)
     parameters, cost = differentiable(problem, given, solution, spaces, learns_noise=False)
     variances = problem.variances(parameters.noise)
     unresolved = too_small | (inputs.is_single & barely_varies)
@@ -270,22 +290,25 @@ def _fit(
     is_trusted = (status == 0) & has_derivative(problem, solution)
     gamma, noise, rho, cost = trusted_if(tuple(x + blank for x in values), is_trusted, status)
     optimality = solution.optimality + blank
-    return Fit(gamma, noise, rho, cost, optimality, solution.steps, status, problem.size, 0)
+    found = Fit(gamma, noise, rho, cost, optimality, solution.steps, status, problem.size, 0)
+    return replace(found, significant=significant)
 
 
 def _solve_in_turn(
     spaces: tuple[int | None, ...],
-    options: dict[str, bool],
+    has_init: bool,
+    prune: bool,
     solver: Solver,
     problem: Problem,
     given: Parameters,
     proposal: Proposal | None,
+    significant: Array | None,
 ) -> Solved:
     """Solve in the first of the spaces that holds the support."""
 
     def solve_in(capacity: int | None, start: Parameters = given) -> Solved:
         part = replace(problem, capacity=capacity)
-        return solve(solver, part, start, proposal=proposal, **options)
+        return solve(solver, part, start, has_init, proposal, prune, significant)
 
     if has_phase(problem.prior):
         return with_learned_phase(partial(solve_in, None), problem, given)

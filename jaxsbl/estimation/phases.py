@@ -101,11 +101,11 @@ def solve(
     has_init: bool,
     proposal: noise.Proposal | None,
     prune: bool,
-    continues: bool = False,
+    significant: Array | None = None,
 ) -> Solved:
     """Run the phases. With a ``proposal`` the noise is estimated, and the solver is `Newton`.
 
-    If it ``continues``, the given parameters are those of an earlier fit.
+    ``significant`` is from the fit that is continued, if any.
     """
     sketch, learns_noise = None, proposal is not None
     if problem.capacity is not None:
@@ -113,11 +113,11 @@ def solve(
         sketch = sketch_of(problem)
         proposal = proposal and noise.propose_from_sketch(problem, sketch, proposal)
     if isinstance(problem.prior, Clusters):
-        return _solve_clusters(solver, problem, given, has_init, learns_noise, prune, continues)
+        return _solve_clusters(solver, problem, given, has_init, learns_noise, prune)
     restarts = jnp.logical_not(solver.adopts(problem, given.gamma)) if has_init else True
     progress = begin(problem, given, learns_noise)
-    if continues:
-        progress, is_current = continuing.assess(problem, progress, learns_noise)
+    if problem.is_continued:
+        progress, is_current = continuing.assess(problem, progress)
         restarts |= ~is_current
     earlier, given = given, given if proposal is None else given._replace(noise=proposal.levels)
     job = _Job(solver, problem, sketch, _Plan(Phase.FINAL, given, restarts), proposal, prune)
@@ -128,10 +128,10 @@ def solve(
     state = _State(_Plan(jnp.int32(phase), given, jnp.asarray(restarts)), progress, zero, zero)
     if proposal is not None:
         state = state._replace(search=thinning.begin(given), estimate=progress.solution)
-    if continues and type(solver) is Newton:
+    if problem.is_continued and type(solver) is Newton:
         # Without pruning, the noise of the eigenvalues needs only FIRST, from the earlier γ.
         resumes = ~restarts & (prune or ~cast(noise.Proposal, proposal).is_from_eigenvalues)
-        part = earlier._replace(gamma=continuing.significant_part(problem, progress))
+        part = earlier._replace(gamma=continuing.significant_part(problem, progress, significant))
         job = job._replace(fallback=state.plan._replace(restarts=jnp.array(True)))
         plan = select(resumes, _Plan(Phase.RESUME, part), state.plan)
         state = state._replace(plan=plan, has_resumed=jnp.array(False))
@@ -155,15 +155,14 @@ def _solve_clusters(
     has_init: bool,
     learns_noise: bool,
     prune: bool,
-    continues: bool,
 ) -> Solved:
     """`Clusters` has one search for its runs and the noise, in place of the phases."""
     restarts = ~jnp.any(given.gamma > 0) if has_init else jnp.array(True)
-    if continues:
-        restarts |= ~continuing.assess(problem, begin(problem, given), learns_noise)[1]
+    if problem.is_continued:
+        restarts |= ~continuing.assess(problem, begin(problem, given))[1]
     if learns_noise:
-        first = problem.levels_at(_FIRST_SHARE_OF_CLUSTERS)
-        given = given._replace(noise=jnp.where(restarts | (not continues), first, given.noise))
+        first, has_noise = problem.levels_at(_FIRST_SHARE_OF_CLUSTERS), problem.is_continued
+        given = given._replace(noise=jnp.where(~restarts & has_noise, given.noise, first))
     solution = solve_clusters(solver, problem, given, restarts, learns_noise, prune)
     return Solved(solution, solution if learns_noise else None)
 
@@ -229,8 +228,8 @@ def _advance(job: _Job, state: _State) -> _State:
 def _after_resuming(job: _Job, state: _State) -> tuple[_State, Array]:
     """Count a round of RESUME as the last phase that it stands for, and say whether it failed."""
     is_resuming, solution = state.plan.phase == Phase.RESUME, state.progress.solution
-    lacks = partial(continuing.lacks_a_block, job.problem, state.progress)
-    fails = lax.cond(is_resuming, lambda: lacks() | (solution.status > 0), lambda: jnp.array(False))
+    check = partial(continuing.needs_a_search, job.problem, state.progress)
+    fails = lax.cond(is_resuming, check, lambda _: jnp.array(False), state.plan.parameters.noise)
     phase = jnp.where(is_resuming, Phase.FINAL if job.prune else Phase.POLISH, state.plan.phase)
     state = state._replace(
         plan=state.plan._replace(phase=phase.astype(jnp.int32)),

@@ -48,6 +48,9 @@ class Fit:
         Whether the noise was `ImpulsiveNoise`, so that applying the fit weights outliers down.
     is_temporal
         Whether the prior was `Temporal`, so that ``rho`` is the correlation of snapshots.
+    significant
+        Which blocks gave the estimate of the noise, for ``init`` to continue from. It is a single
+        False if the noise was given.
     """
 
     gamma: Array
@@ -61,6 +64,7 @@ class Fit:
     snapshots: float
     is_impulsive: bool = False
     is_temporal: bool = False
+    significant: Any = np.False_
 
     def __post_init__(self) -> None:
         # np.savez stores numbers as arrays, which JAX cannot take as a tree's structure.

@@ -65,6 +65,8 @@ class Problem:
     """The factor on the signal in each of those. A snapshot that is missing has 0."""
     runs: Array | None = None
     """Once `Clusters` has chosen them, the number of each block's run. A run has one γ."""
+    is_continued: bool = field(default=False, metadata=STATIC)
+    """Whether the first parameters are those of an earlier fit."""
 
     @property
     def bins(self) -> int:

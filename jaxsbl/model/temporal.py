@@ -36,8 +36,11 @@ from jaxsbl.model.factors import (
     noise_term,
 )
 from jaxsbl.model.filtering import Channels, Innovations, Scores
-from jaxsbl.model.priors import ar1_process
+from jaxsbl.model.priors import Temporal, ar1_process
 from jaxsbl.model.problem import Parameters, Problem
+
+# Learning starts from no higher a ρ than this.
+_FIRST_RHO = 0.99
 
 
 class TemporalFactor(NamedTuple):
@@ -186,6 +189,15 @@ def moving_factor(problem: Problem, parameters: Parameters) -> SensorFactor | Te
     mixing -= identity_like(mixing) * diagonal(mixing)[..., None]
     slope = gram(factor.scores.signal) - gram(factor.scores.noise)
     return factor._replace(cost=factor.cost + inner(mixing, slope).sum())
+
+
+def first_unknowns(problem: Problem) -> Array:
+    """Those of the real correlation of successive snapshots, which noise makes a little low."""
+    series, prior = lax.stop_gradient(problem.series), problem.prior
+    assert series is not None
+    assert isinstance(prior, Temporal)
+    lag_one = safe_divide(inner(series[..., 1:], series[..., :-1]).sum(), abs2(series).sum())
+    return prior.unknowns_at(jnp.maximum(lag_one * (1 + 1 / problem.snapshots), 0).clip(max=_FIRST_RHO))
 
 
 def effective_share(factor: TemporalFactor) -> Array:

@@ -1,9 +1,10 @@
 """The default solver: second-order steps on a working set."""
 
+from functools import partial
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import coordinates
@@ -18,7 +19,8 @@ from jaxsbl.solvers.start import Schedule, dense_start
 from jaxsbl.solvers.working_set import solve_working_set
 
 # The most steps on a working set, and the factor by which they aim to lower the optimality. In
-# support space those steps cost far less than a scan, so it pays to take more.
+# support space those steps cost far less than a scan, so it pays to take more. So it does in a
+# continued fit, where the next scan seldom finds a new block.
 _BRIEF, _THOROUGH = (4, 0.1), (10, 0.01)
 
 
@@ -53,9 +55,24 @@ class Newton(Solver):
         self, problem: Problem, parameters: Parameters, evidence: Evidence
     ) -> tuple[Parameters, Factor]:
         blocks = choose_working_set(problem, parameters, evidence)
+        solve = partial(self._solve, problem, parameters, evidence)
+        is_plain = not isinstance(evidence.factor, TemporalFactor)
+        if not (problem.is_continued and is_plain and len(blocks) < problem.blocks):
+            return solve(blocks)
+        # Few blocks enter a continued fit, so the first of the working set are often enough.
+        few, wanted = 5 * len(blocks) // 8, (parameters.gamma > 0) | (evidence.ratio > 1)
+        halves = [lambda part=part: solve(part)[0] for part in (blocks[:few], blocks)]
+        return lax.cond(wanted.sum() < few, *halves), evidence.factor
+
+    def _solve(
+        self, problem: Problem, parameters: Parameters, evidence: Evidence, blocks: Array
+    ) -> tuple[Parameters, Factor]:
+        """Step in the listed blocks."""
         gamma = parameters.gamma[blocks]
         is_allowed = problem.per_atom((gamma > 0) | (evidence.q[blocks] > 0))
         tol, (steps, gain) = self.tol / 2, _BRIEF if problem.capacity is None else _THOROUGH
+        if problem.is_continued and parameters.prior is None:
+            steps, gain = _THOROUGH
         if len(blocks) < problem.blocks or parameters.prior is not None:
             # It is wasteful to polish what the next scan, or the prior's step, will change.
             gap = optimality(parameters.gamma, evidence.s, evidence.q)

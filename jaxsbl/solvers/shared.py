@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 
 from jaxsbl.linalg import (
     abs2,
+    adjoint,
     branch,
     diagonal,
     epsilon,
@@ -198,10 +199,19 @@ def _derivatives_in_blocks(
         weighted = columns * part.per_atom(gamma)
         return jnp.stack([times_adjoint(mix_blocks(weighted, c), columns) for c in changes])
 
+    def slope_in_correlation(part: Problem, gamma: Array) -> Array:
+        """The gradient in C, which is Σ_b γ_b Φ_bᴴ (I − S) Φ_b when whitened."""
+        columns = part.dictionary.columns()
+        residuals = columns - matmul(part.data, matmul(adjoint(part.data), columns))
+        weighted = (columns * part.per_atom(gamma)).reshape(-1, part.size)
+        return matmul(adjoint(weighted), residuals.reshape(-1, part.size))
+
     # These are the derivatives of the whitened Σ, which is I.
-    changes = [*derivative(jax.jacfwd), *derivative(lambda f: jax.jacfwd(jax.jacfwd(f)))]
+    changes, bends = derivative(jax.jacfwd), derivative(lambda f: jax.jacfwd(jax.jacfwd(f)))
     zeros = jnp.zeros((len(changes), *problem.identity.shape), problem.data.dtype)
-    first, second = jnp.split(sum_over_support(whitened, parameters.gamma, term, zeros), [count])
+    first = sum_over_support(whitened, parameters.gamma, term, zeros)
+    zeros = jnp.zeros(bends.shape[1:], zeros.dtype)
+    slope = sum_over_support(whitened, parameters.gamma, slope_in_correlation, zeros)
     signal = problem.identity - noise_term(problem, parameters, factor.matrix)  # type: ignore[union-attr]
     first = jnp.concatenate([signal[None] * jnp.any(parameters.gamma > 0), first])
 
@@ -214,7 +224,8 @@ def _derivatives_in_blocks(
 
     gradient, fisher = slopes(first), pairs(first)
     hessian = 2 * pairs(matmul(first, whitened.data)) - fisher
-    return gradient, hessian + jnp.pad(slopes(second).reshape(count, count), (1, 0)), fisher
+    second = inner(bends, slope).sum(axis=(1, 2)).reshape(count, count)
+    return gradient, hessian + jnp.pad(second, (1, 0)), fisher
 
 
 def _step_prior(parameters: Parameters, model: Quadratic, damping: Array) -> Parameters:
