@@ -3,6 +3,8 @@
 import os
 
 import numpy as np
+from scipy.fft import idct
+from scipy.linalg import block_diag
 from scipy.spatial.distance import cdist
 
 SEED = int(os.environ.get("JAXSBL_SEED", 0))
@@ -63,8 +65,61 @@ def gaussian_kernel(points, width):
 
 
 def ar1(size, rho):
-    """The correlation matrix of a first-order autoregression."""
-    return rho ** np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
+    """The correlation matrix of a first-order autoregression, whose ρ may be complex."""
+    lags = np.subtract.outer(np.arange(size), np.arange(size))
+    return np.where(lags >= 0, rho, np.conj(rho)) ** np.abs(lags)
+
+
+def with_prior(rng, prior, snr=20.0, sensors=110):
+    """A Gaussian problem whose signal has a given covariance, which may be singular.
+
+    Returns the dictionary, the data, the noise variance, the signal, and an oracle's estimate.
+    """
+    complex_, (used,) = np.iscomplexobj(prior), np.nonzero(np.diag(prior))
+    dictionary, signal = gaussian(rng, (sensors, len(prior)), complex_), np.zeros_like(prior[0])
+    signal[used] = np.linalg.cholesky(prior[np.ix_(used, used)]) @ gaussian(
+        rng, len(used), complex_
+    )
+    data, noise = add_noise(rng, dictionary @ signal, snr)
+    cross = prior @ dictionary.conj().T
+    oracle = cross @ np.linalg.solve(dictionary @ cross + noise * np.eye(sensors), data)
+    return dictionary, data, noise, signal, oracle
+
+
+UNEQUAL = [3, 17, 5, 12, 8, 15, 4, 9, 11, 16] * 3
+
+
+def unequal_blocks(rng, rho=0.0):
+    """`with_prior`, for five of thirty blocks of 3 to 17 atoms."""
+    is_used = rng.permutation(len(UNEQUAL)) < 5
+    blocks = [used * ar1(size, rho) for used, size in zip(is_used, UNEQUAL, strict=True)]
+    return with_prior(rng, block_diag(*blocks))
+
+
+def runs(rng, count=5, shortest=5, longest=15, atoms=300, **options):
+    """`with_prior`, for runs of independent atoms at unknown places."""
+    lengths = rng.integers(shortest, longest + 1, count)
+    gaps = np.sort(rng.choice(atoms - lengths.sum(), count, replace=False))
+    variances = np.zeros(atoms)
+    for end, length in zip(gaps + np.cumsum(lengths), lengths, strict=True):
+        variances[end - length : end] = 1
+    return with_prior(rng, np.diag(variances), **options)
+
+
+def slow_sources(rng, snapshots, active=15, rho=0.95, shape=(110, 300), snr=20.0):
+    """Atoms whose amplitudes are AR(1) in time: dictionary, data, noise variance and signal."""
+    complex_, root = np.iscomplexobj(rho), np.linalg.cholesky(ar1(snapshots, rho))
+    dictionary, signal = gaussian(rng, shape, complex_), np.zeros((shape[1], snapshots), root.dtype)
+    courses = gaussian(rng, (active, snapshots), complex_) @ root.T
+    signal[rng.choice(shape[1], active, replace=False)] = courses
+    return dictionary, *add_noise(rng, dictionary @ signal, snr), signal
+
+
+def nmse(estimates, signals):
+    """The mean of the trials' relative squared errors, in decibels."""
+    pairs = zip(estimates, signals, strict=True)
+    errors = [np.linalg.norm(np.asarray(a) - b) / np.linalg.norm(b) for a, b in pairs]
+    return 10 * np.log10(np.mean(np.square(errors)))
 
 
 def slides(rng, measurements=100, snr=20.0, rho=0.9, size=8, blocks=32, active=5):
@@ -130,6 +185,12 @@ def ecg_problems(recording):
     windows = windows - windows.mean(axis=1, keepdims=True)
     dictionaries = gaussian(generator(), (12, 128, 256)) / np.sqrt(128)
     return dictionaries, np.einsum("wsa,wa->ws", dictionaries, windows), windows
+
+
+def ecg_basis():
+    """Cosines for an ECG's slow waves and mains hum, and then a narrow pulse at each sample."""
+    pulses = gaussian_kernel(np.arange(256.0)[:, None], 2.0)
+    return np.hstack([idct(np.eye(256), norm="ortho", axis=0), pulses])
 
 
 MICROPHONES = 0.02285 * np.array([[1, 1, 0], [-1, 1, 0], [-1, -1, 0], [1, -1, 0]])

@@ -118,7 +118,9 @@ class RVR(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self._gamma = self._kernel_gamma(X[samples], weights)
 
         candidates = np.arange(X.shape[1]) if self.kernel is None else distinct
-        dictionary = self._basis(X[samples], candidates, None if self.kernel is None else X[distinct])
+        dictionary = self._basis(
+            X[samples], candidates, None if self.kernel is None else X[distinct]
+        )
         solver = Newton(self.tol, self.max_iter)
         models = [
             _fit_target(dictionary, target, weights, self.fit_intercept, solver, bool(self.prune))
@@ -308,7 +310,9 @@ def _route(inputs: Inputs) -> Route:
     samples, count = inputs.dictionary.shape
     if is_tall(samples, count + 1) or count >= 2 * samples:
         return Route((None,), centres=False)
-    return Route((*(size for size in _SUPPORTS if 2 * size < min(samples, count)), None), centres=False)
+    return Route(
+        (*(size for size in _SUPPORTS if 2 * size < min(samples, count)), None), centres=False
+    )
 
 
 def _whitened(

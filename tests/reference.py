@@ -75,3 +75,11 @@ def em_step(dictionary, data, gamma, noise, size=1, rho=0.0):
     mean, covariance = posterior(dictionary, data, gamma, noise, size, rho)
     moments = (covariance + sample_covariance(mean)).reshape(len(gamma), size, len(gamma), size)
     return np.einsum("ij,bjbi->b", np.linalg.inv(ar1(size, rho)), moments).real / size
+
+
+def conditioned(dictionary, data, prior, noise):
+    """For one snapshot and any prior covariance: the cost, and the posterior mean and covariance."""
+    sigma = noise_covariance(noise, len(dictionary)) + dictionary @ prior @ adjoint(dictionary)
+    gain = adjoint(np.linalg.solve(sigma, dictionary @ prior))
+    value = np.linalg.slogdet(sigma)[1] + (data.conj() @ np.linalg.solve(sigma, data)).real
+    return value, gain @ data, prior - gain @ dictionary @ prior

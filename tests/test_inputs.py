@@ -250,7 +250,7 @@ def bad_arguments():
         ({"noise": np.ones((12, 12)) - 0.5 * np.eye(12)}, "noise"),
         ({"prior": Blocks(4)}, r"\(12, 30\).* 4"),
         ({"prior": Blocks(3, np.float32(1.01))}, "rho"),
-        ({"prior": Blocks(3, np.float32(-0.1))}, "rho"),
+        ({"prior": Blocks(3, np.float32(-1.01))}, "rho"),
         ({"prior": 3}, "Blocks"),
     ]
 

@@ -90,7 +90,9 @@ def assess(problem: Problem, progress: Progress) -> tuple[Progress, Array]:
     """
     parameters = progress.solution.parameters
     factor = factor_near(problem, parameters, progress.factor)
-    white = factor.residuals() if isinstance(factor, TemporalFactor) else factor.whiten(problem.data)
+    white = (
+        factor.residuals() if isinstance(factor, TemporalFactor) else factor.whiten(problem.data)
+    )
     power = safe_divide(abs2(white).sum(), problem.rank.sum())
     return progress._replace(factor=factor), power < _STALE
 

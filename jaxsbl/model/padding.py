@@ -21,7 +21,7 @@ _MOST_ENTRIES = 2**22
 # Data with no more entries than this takes so little of the time that its snapshots may double.
 _FEW_ENTRIES = 2**15
 # Up to this size, doubling an axis takes less time in tens of fits than compiling once.
-_MOST_COARSE = 1024
+_MOST_COARSE = 256
 
 
 def bucket(count: int) -> int:
@@ -95,7 +95,9 @@ def with_padded_snapshots(inputs: Inputs) -> Inputs:
     doubled = 2 ** (snapshots - 1).bit_length()
     is_small = doubled * math.prod(rows) <= _FEW_ENTRIES or snapshots < 8
     # A Temporal prior passes over the snapshots in every step.
-    snapshots = doubled if is_small and (inputs.gains is None or snapshots < 8) else bucket(snapshots)
+    snapshots = (
+        doubled if is_small and (inputs.gains is None or snapshots < 8) else bucket(snapshots)
+    )
     gains = None if inputs.gains is None else pad(inputs.gains, (snapshots,))
     return replace(inputs, data=pad(data, (*rows, snapshots)), gains=gains)
 

@@ -197,7 +197,9 @@ def first_unknowns(problem: Problem) -> Array:
     assert series is not None
     assert isinstance(prior, Temporal)
     lag_one = safe_divide(inner(series[..., 1:], series[..., :-1]).sum(), abs2(series).sum())
-    return prior.unknowns_at(jnp.maximum(lag_one * (1 + 1 / problem.snapshots), 0).clip(max=_FIRST_RHO))
+    return prior.unknowns_at(
+        jnp.maximum(lag_one * (1 + 1 / problem.snapshots), 0).clip(max=_FIRST_RHO)
+    )
 
 
 def effective_share(factor: TemporalFactor) -> Array:

@@ -11,7 +11,7 @@ LEVELS = 7
 
 # Counts that are added to those seen, so that no transition becomes impossible: for starting or
 # ending a run, for changing the level within one, and for all the levels together.
-_EDGES, _CHANGES, _CHOICES = 0.5, 0.05, 0.3
+_EDGES, _CHANGES, _CHOICES = 0.5, 0.01, 0.1
 
 
 def first_transitions(dtype: np.dtype) -> Array:

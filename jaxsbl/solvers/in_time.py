@@ -44,7 +44,9 @@ class _Point(NamedTuple):
     @property
     def gradient(self) -> Array:
         gradient = self.s - self.q
-        return gradient if self.of_prior is None else jnp.append(gradient, self.of_prior.gradient[1:])
+        return (
+            gradient if self.of_prior is None else jnp.append(gradient, self.of_prior.gradient[1:])
+        )
 
 
 def solve_in_time(
@@ -65,7 +67,11 @@ def solve_in_time(
     def point_at(gamma: Array, factor: TemporalFactor) -> _Point:
         columns = matmul(factor.rows, atoms)
         projections, s, q = _traces(part, factor, columns)
-        cost, gap, model = cost_of(problem, factor.parameters, factor), optimality(gamma, s, q), None
+        cost, gap, model = (
+            cost_of(problem, factor.parameters, factor),
+            optimality(gamma, s, q),
+            None,
+        )
         if factor.parameters.prior is not None:
             model, prior_gap = prior_model(problem, factor.parameters, factor)
             gap = jnp.maximum(gap, prior_gap)
@@ -73,7 +79,9 @@ def solve_in_time(
 
     def attempt(state: Descent) -> Attempt:
         point, parameters = state.point, state.point.factor.parameters
-        model = quadratic(_curvature(point, part.size), point.gamma, point.s, point.q, point.optimality)
+        model = quadratic(
+            _curvature(point, part.size), point.gamma, point.s, point.q, point.optimality
+        )
         model = model._replace(hessian=_TRUST * model.hessian + (1 - _TRUST) * model.fallback)
         if parameters.prior is None:
             change = newton_step(model, state.damping).change

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import epsilon, loop_until_stopped, safe_divide
+from jaxsbl.linalg import epsilon, loop_until_stopped, safe_divide, select
 from jaxsbl.model.evidence import Evidence, evaluate
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.temporal import Factor, factor_near
@@ -23,7 +23,7 @@ from jaxsbl.solvers.shared import step_levels
 # A fresh search begins with this many steps of MacKay's rule, smoothed over neighbours.
 _SMOOTHED_STEPS = 3
 # It ends when a step moves the leverages and the noise by less than this share, within these steps.
-_SETTLED, _LEAST_STEPS, _MOST_STEPS = 0.02, 2, 60
+_SETTLED, _LEAST_STEPS, _MOST_STEPS = 0.005, 2, 60
 # All atoms move at once. In a coherent dictionary each finds itself redundant, so they move only
 # this share of the way.
 _PACE = 0.7
@@ -44,6 +44,20 @@ class _Search(NamedTuple):
     is_over: Array
 
 
+class _Advice(NamedTuple):
+    """What the chain makes of the evidence."""
+
+    gamma: Array
+    states: Array
+    """The likeliest."""
+    counts: Array
+    """Of each pair of neighbouring states."""
+    overfit: Array
+    """How much more of the whitened data's power Σ explains than the chain believes."""
+    excess_freedom: Array
+    """The degrees of freedom that it spends on that."""
+
+
 def find_runs(
     problem: Problem,
     given: Parameters,
@@ -59,31 +73,30 @@ def find_runs(
     uniform = uniform_gamma(problem, given, is_atom.astype(given.gamma.dtype))
 
     def advance(state: _Search) -> _Search:
-        old = state.parameters
+        old, is_early = state.parameters, state.steps < 0
         factor = factor_near(problem, old, state.factor)
         evidence = evaluate(problem, old, factor)
-        gamma, states, counts = _propagate(problem, old.gamma, evidence, state)
-        gamma, is_early = old.gamma + _PACE * (gamma - old.gamma), state.steps < 0
+        advice = _propagate(problem, old.gamma, evidence, state)
+        gamma = old.gamma + _PACE * (advice.gamma - old.gamma)
         gamma = is_atom * jnp.where(is_early, _smoothed_step(old.gamma, evidence), gamma)
         moved = old._replace(gamma=gamma)
-        leverages = jnp.maximum(jnp.sum(old.gamma * evidence.s), 1)
-        change = (
-            jnp.sum(
-                jnp.abs(gamma - old.gamma)
-                * evidence.s
-                * (1 - old.gamma * evidence.s / problem.bins)
-            )
-            / leverages
-        )
+        leverages = old.gamma * evidence.s
+        shifts = jnp.abs(gamma - old.gamma) * evidence.s * (1 - leverages / problem.bins)
+        change = shifts.sum() / jnp.maximum(leverages.sum(), 1)
         if learns_noise:
-            levels = jnp.maximum(step_levels(problem, old, factor)[0], _FASTEST_FALL * old.noise)
-            moved = moved._replace(noise=jnp.where(is_early, old.noise, levels))
-            change = jnp.maximum(change, jnp.abs(levels / old.noise - 1).mean())
+            moved = moved._replace(noise=_next_levels(problem, old, factor, advice))
+            change = jnp.maximum(change, jnp.abs(moved.noise / old.noise - 1).mean())
+            moved = moved._replace(noise=jnp.where(is_early, old.noise, moved.noise))
         steps = state.steps + 1
-        is_settled = (steps >= _MOST_STEPS) | ((steps >= _LEAST_STEPS) & ~(change > _SETTLED))
-        transitions = jnp.where(is_early, state.transitions, chain.transitions_from(counts))
-        moved = moved._replace(gamma=jnp.where(state.is_settled, old.gamma, gamma))
-        return _Search(moved, factor, transitions, states, steps, is_settled, state.is_settled)
+        return _Search(
+            select(state.is_settled, old, moved),
+            factor,
+            jnp.where(is_early, state.transitions, chain.transitions_from(advice.counts)),
+            advice.states,
+            steps,
+            is_settled=(steps >= _MOST_STEPS) | ((steps >= _LEAST_STEPS) & ~(change > _SETTLED)),
+            is_over=state.is_settled,
+        )
 
     no = jnp.array(False)
     first = _Search(
@@ -102,6 +115,23 @@ def find_runs(
     return runs, last.parameters, last.factor
 
 
+def _next_levels(
+    problem: Problem, parameters: Parameters, factor: Factor, advice: _Advice
+) -> Array:
+    """MacKay's step in the noise, as if the amplitudes had the means that the chain gives them.
+
+    A Gaussian with the second moment of a doubtful atom has a larger mean, and so fits more noise.
+    Left alone, that would lower the noise step by step until none was left.
+    """
+    old = parameters.noise
+    levels, s = step_levels(problem, parameters, factor)
+    freedom, residual = jnp.sum(old * s), jnp.sum(levels * s)
+    growth = safe_divide(
+        (residual + advice.overfit) * freedom, (freedom + advice.excess_freedom) * residual
+    )
+    return jnp.maximum(levels * jnp.maximum(growth, 1), _FASTEST_FALL * old)
+
+
 def _smoothed_step(gamma: Array, evidence: Evidence) -> Array:
     """MacKay's rule, with its numerator and its denominator each summed over three neighbours."""
 
@@ -112,10 +142,7 @@ def _smoothed_step(gamma: Array, evidence: Evidence) -> Array:
     return safe_divide(smoothed(gamma * gamma * evidence.q), smoothed(gamma * evidence.s))
 
 
-def _propagate(
-    problem: Problem, gamma: Array, evidence: Evidence, state: _Search
-) -> tuple[Array, Array, Array]:
-    """The γ that the chain asks for, each atom's likeliest state, and the counts of pairs."""
+def _propagate(problem: Problem, gamma: Array, evidence: Evidence, state: _Search) -> _Advice:
     is_atom, s, q = evidence.s > 0, evidence.s / problem.bins, evidence.q / problem.bins
     # The precision with which each amplitude is measured, and its q/s, if its own γ were 0.
     left = jnp.maximum(1 - gamma * s, 8 * epsilon(s))
@@ -141,4 +168,11 @@ def _propagate(
     shortfall = jnp.sum(chances * rest * (1 + ratios * (1 + share)), axis=1)
     root = jnp.sqrt(1 + 4 * ratio * moment)
     strength = safe_divide(moment / (1 + root) * (1 + 2 * ratio + root), shortfall)
-    return safe_divide(strength, precision), chances.argmax(axis=1).astype(jnp.int32), counts
+    believed, held = jnp.sum(chances * rest, axis=1), 1 / (1 + strength)
+    return _Advice(
+        safe_divide(strength, precision),
+        chances.argmax(axis=1).astype(jnp.int32),
+        counts,
+        overfit=problem.bins * jnp.sum(ratio * jnp.maximum(believed**2 - held**2, 0)),
+        excess_freedom=problem.bins * jnp.sum(jnp.maximum(believed - held, 0)),
+    )
