@@ -2,17 +2,12 @@
 
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
-from scipy.linalg import solve_triangular
 from scipy.sparse import issparse
 
-from jaxsbl.estimation.fitting import Route, fit_inputs
-from jaxsbl.model.inputs import Inputs, check_inputs
-from jaxsbl.model.padding import coarsely_padded
-from jaxsbl.model.problem import is_tall
+from jaxsbl.estimation.linear import fit_linear
 from jaxsbl.solvers.newton import Newton
 
 try:
@@ -27,7 +22,6 @@ except ImportError as error:
 
 # Counted samples are repeated only up to this many entries of the dictionary.
 _MOST_ENTRIES = 2**24
-_SUPPORTS = (48, 144, 432)
 
 
 class RVR(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -123,7 +117,7 @@ class RVR(MultiOutputMixin, RegressorMixin, BaseEstimator):
         )
         solver = Newton(self.tol, self.max_iter)
         models = [
-            _fit_target(dictionary, target, weights, self.fit_intercept, solver, bool(self.prune))
+            fit_linear(dictionary, target, weights, self.fit_intercept, solver, bool(self.prune))
             for target in targets[samples].T
         ]
 
@@ -146,7 +140,7 @@ class RVR(MultiOutputMixin, RegressorMixin, BaseEstimator):
             return values[0].item() if values.ndim == 1 else values[0]
 
         for name in ("coef_", "dual_coef_", "relevance_vectors_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         weights = np.zeros((len(self._models), len(self.relevance_)))
         for row, model in zip(weights, self._models, strict=True):
             row[model.used] = model.mean
@@ -163,7 +157,7 @@ class RVR(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.n_iter_ = shaped([max(model.steps, 1) for model in self._models])
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictive mean, and if asked the standard deviation of a new target with its noise."""
+        """The predictive mean, and if asked the standard deviation of a new, noisy target."""
         check_is_fitted(self)
         X = _dense(validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False))
         basis = self._basis(X, self.relevance_, getattr(self, "relevance_vectors_", None))
@@ -247,86 +241,3 @@ def _merged(
     if are_counts and weights.sum() * max(len(distinct), X.shape[1]) <= _MOST_ENTRIES:
         samples, weights = samples.repeat(weights.astype(int)), np.ones(int(weights.sum()))
     return samples, weights / weights.mean(), kept[distinct]
-
-
-class _Model(NamedTuple):
-    """The posterior for one target."""
-
-    used: np.ndarray
-    """The columns of the basis that have a weight."""
-    mean: np.ndarray
-    root: np.ndarray
-    """Of the weights' covariance."""
-    centre: np.ndarray
-    """The mean of those columns, at which the prediction is ``offset``."""
-    offset: float
-    offset_variance: float
-    noise: float
-    steps: int
-
-    def predict(self, basis: np.ndarray) -> np.ndarray:
-        """The mean and the standard deviation of new targets."""
-        rows = basis[:, self.used] - self.centre
-        variance = self.noise + self.offset_variance + np.sum((rows @ self.root) ** 2, axis=1)
-        return np.stack([self.offset + rows @ self.mean, np.sqrt(variance)])
-
-
-def _fit_target(
-    dictionary: np.ndarray,
-    target: np.ndarray,
-    weights: np.ndarray,
-    has_intercept: bool,
-    solver: Newton,
-    prune: bool,
-) -> _Model:
-    table, means = _whitened(np.column_stack([dictionary, target]), weights, has_intercept)
-    units = np.abs(table).max(axis=0, initial=0)
-    table /= np.where(units > 0, units, 1)
-    gamma, noise, steps = np.zeros(dictionary.shape[1]), 0.0, 0
-    if units[-1] > 0:
-        # Wide kernels need double precision, and trying single first would compile both.
-        with jax.enable_x64():
-            inputs = coarsely_padded(check_inputs(table[:, :-1], table[:, -1], None, None))
-            found = fit_inputs(inputs, solver, None, prune, stacklevel=6, route=_route(inputs))
-        gamma, noise, steps = np.asarray(found.gamma), float(found.noise), int(found.steps)
-
-    # The weights are few, so their covariance is kept whole, and predicting compiles nothing.
-    # With R from the ridge system, R⁻¹ is a root of the covariance of the weights over √γ.
-    (used,) = np.nonzero(gamma)
-    deviations = np.sqrt(gamma[used])
-    scaled = np.column_stack([table[:, used] * deviations, table[:, -1]]) / np.sqrt(noise or 1)
-    triangle = np.linalg.qr(np.vstack([scaled, np.eye(len(used), len(used) + 1)]), mode="r")
-    right = np.column_stack([np.eye(len(used)), triangle[: len(used), -1]])
-    solved = solve_triangular(triangle[: len(used), :-1], right)
-    solved *= (deviations * units[-1] / units[used])[:, None]
-    noise *= units[-1] ** 2
-    offset_variance = has_intercept * noise / len(weights)
-    mean, root = solved[:, -1], solved[:, :-1]
-    return _Model(used, mean, root, means[used], means[-1], offset_variance, noise, steps)
-
-
-def _route(inputs: Inputs) -> Route:
-    """Few sizes of support, since a search meets most of them and each takes seconds to compile."""
-    samples, count = inputs.dictionary.shape
-    if is_tall(samples, count + 1) or count >= 2 * samples:
-        return Route((None,), centres=False)
-    return Route(
-        (*(size for size in _SUPPORTS if 2 * size < min(samples, count)), None), centres=False
-    )
-
-
-def _whitened(
-    table: np.ndarray, weights: np.ndarray, has_intercept: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Columns with white noise and without what an intercept explains, and their means."""
-    roots = np.sqrt(weights)
-    if not has_intercept:
-        return roots[:, None] * table, np.zeros(table.shape[1])
-    # Subtracting one row first leaves a constant column exactly zero.
-    shifted = table - table[0]
-    means = np.average(shifted, axis=0, weights=weights)
-    centred = roots[:, None] * (shifted - means)
-    # The intercept uses up one direction, which would otherwise seem free of noise. Householder's
-    # reflection turns that direction into the first row, which is left out.
-    direction = roots / np.linalg.norm(roots)
-    return centred[1:] - np.outer(direction[1:] / (1 + direction[0]), centred[0]), table[0] + means

@@ -78,7 +78,7 @@ def em_step(dictionary, data, gamma, noise, size=1, rho=0.0):
 
 
 def conditioned(dictionary, data, prior, noise):
-    """For one snapshot and any prior covariance: the cost, and the posterior mean and covariance."""
+    """For one snapshot and any prior covariance: the cost, the posterior mean and covariance."""
     sigma = noise_covariance(noise, len(dictionary)) + dictionary @ prior @ adjoint(dictionary)
     gain = adjoint(np.linalg.solve(sigma, dictionary @ prior))
     value = np.linalg.slogdet(sigma)[1] + (data.conj() @ np.linalg.solve(sigma, data)).real

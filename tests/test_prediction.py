@@ -129,7 +129,7 @@ def test_a_search_over_a_pipeline(rng):
     pipeline = make_pipeline(StandardScaler(), RVR())
     search = GridSearchCV(pipeline, {"rvr__gamma": [1e-3, 3.0, 1e3]}, cv=3).fit(X, y)
     assert search.best_params_ == {"rvr__gamma": 3.0}
-    assert 0.85 < coverage(pickle.loads(pickle.dumps(search)).best_estimator_, *sinc(rng, 500))
+    assert coverage(pickle.loads(pickle.dumps(search)).best_estimator_, *sinc(rng, 500)) > 0.85
     assert_allclose(RVR().fit(1e6 * X, y).predict(1e6 * X), RVR().fit(X, y).predict(X), atol=0.01)
 
 

@@ -1,7 +1,7 @@
 """A fit under `Clusters`: find the runs, drop those that gain too little, and solve for the rest.
 
-The atoms outside every run form one more, the background. It is nearly always dropped, and stays
-only where the noise cannot explain what the runs leave, as with a signal that is merely compressible.
+The atoms outside every run form one more, the background. It stays only where the noise cannot
+explain what the runs leave, as with a signal that is compressible but not sparse.
 """
 
 from dataclasses import replace
@@ -71,13 +71,11 @@ def solve_clusters(
         problem, given, progress.factor, is_atom, learns_noise, restarts
     )
     problem = replace(problem, runs=runs)
-    solution = progress.solution._replace(
-        parameters=found._replace(gamma=problem.pooled(found.gamma))
-    )
+    solution = progress.solution._replace(parameters=found)
     task = Task(solver.start, restarts=False, keeps_support=True, learns_noise=learns_noise)
 
     def advance(state: _Trials) -> _Trials:
-        kept, is_dropped = state.kept.solution, runs == state.dropping
+        kept, is_dropped = state.kept.solution, runs.labels == state.dropping
         parameters = kept.parameters._replace(gamma=kept.parameters.gamma * ~is_dropped)
         start = state.kept._replace(
             solution=kept._replace(parameters=parameters, steps=jnp.int32(0))
@@ -97,15 +95,15 @@ def solve_clusters(
         return ~(state.is_over & state.is_last)
 
     last = loop_until_stopped(problem.stop, unfinished, advance, first)
-    return last.kept.solution._replace(runs=runs)
+    return last.kept.solution._replace(runs=runs.labels)
 
 
 def _next_trial(
     problem: Problem, progress: Progress, is_needed: Array, prune: bool
 ) -> tuple[Array, Array]:
     """The background, or else the weakest run that may gain too little; and what it must gain."""
-    solution, runs = progress.solution, problem.runs
-    assert runs is not None
+    assert problem.runs is not None
+    solution, runs = progress.solution, problem.runs.labels
     limit: ArrayLike = _LEAST_GAIN
     if prune:
         limit = least_gain(problem, solution, examine(problem, progress))

@@ -19,7 +19,7 @@ from jaxsbl.estimation.noise import Proposal, propose
 from jaxsbl.estimation.outliers import Weights, reweighted, with_noise
 from jaxsbl.estimation.phases import Solved, solve
 from jaxsbl.estimation.pruning import directions_left
-from jaxsbl.estimation.result import Fit
+from jaxsbl.estimation.result import Fit, fitted_prior
 from jaxsbl.linalg import (
     abs2,
     entry_point,
@@ -35,7 +35,7 @@ from jaxsbl.model.intercept import centred, may_have_intercept, with_constants
 from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, WhiteNoise
 from jaxsbl.model.padding import padded, trimmed
 from jaxsbl.model.precision import picks_precision
-from jaxsbl.model.priors import Blocks, Clusters, Prior, Temporal, has_phase
+from jaxsbl.model.priors import Clusters, Prior, Temporal, has_phase
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
 from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
@@ -108,7 +108,7 @@ def fit(
     if prune not in (True, False):
         raise ValueError(f"prune must be True or False, not {prune!r}")
     earlier = init if isinstance(init, Fit) else None
-    start = init if earlier is None else earlier.gamma
+    start = init.gamma if isinstance(init, Fit) else init
     gamma = None if start is None else check_gamma("init", start, inputs)
     finish = partial(
         fit_inputs, solver=solver, init=gamma, prune=bool(prune), stacklevel=5, earlier=earlier
@@ -135,11 +135,14 @@ def _without_outliers(inputs: Inputs, solver: Newton) -> tuple[Inputs, Fit]:
         shaped = with_noise(inputs, weights, np.ones((), inputs.real_dtype), weighs_data=True)
         shaped = replace(shaped, noise_model=ScaledNoise(None), is_noise_given=False)
         found = fit_inputs(shaped, solver, None, prune=False, stacklevel=8)
-        size, is_temporal = inputs.prior.size, found.is_temporal
-        prior = Temporal(found.rho, size=size) if is_temporal else Blocks(size, found.rho)
-        fitted = shaped if is_temporal else inputs
-        fitted = replace(fitted, noise=found.noise, noise_model=WhiteNoise(), is_noise_given=True)
-        fitted = replace(fitted, prior=prior.checked())
+        # A Temporal prior ties the snapshots together, so its posterior needs their weights too.
+        fitted = replace(
+            shaped if found.is_temporal else inputs,
+            noise=found.noise,
+            noise_model=WhiteNoise(),
+            prior=replace(fitted_prior(found), size=inputs.prior.size).checked(),
+            is_noise_given=True,
+        )
         typical = replace(found, noise=_typical(found.noise, weights.rows))
         return posterior_of(fitted, found.gamma).mean, found.gamma, typical
 

@@ -113,15 +113,17 @@ def _change(
     def gradient_of(unknowns: Array) -> Array:
         return jax.grad(local_cost)(unknowns, part, local.noise)
 
+    free = [in_support(local.gamma, s[blocks], q[blocks])]
     if problem.series is not None:
         # Under a Temporal prior the Hessian in γ has no short formula.
-        hessian = _by_columns(gradient_of, unknowns)
+        hessian = _by_columns(
+            gradient_of, unknowns, jnp.append(free[0], jnp.ones(len(shared), bool))
+        )
         border = hessian[:, count:]
     elif len(shared):
         border = jax.jacfwd(lambda shared: gradient_of(unknowns.at[count:].set(shared)))(shared)
     else:
         border = jnp.zeros((count, 0), unit.dtype)
-    free = [in_support(local.gamma, s[blocks], q[blocks])]
     if learns_noise:
         # A level that the solver was taking to zero has a gradient as large as its share of Σ.
         is_falling = (
@@ -150,10 +152,11 @@ def _change(
     ), cost_change
 
 
-def _by_columns(function: Callable[[Array], Array], point: Array) -> Array:
-    """The Jacobian, a column at a time, because each column needs arrays as large as the data."""
+def _by_columns(function: Callable[[Array], Array], point: Array, is_wanted: Array) -> Array:
+    """Some columns of the Jacobian, one at a time, since each needs arrays as large as the data."""
     along = jax.linearize(function, point)[1]
-    return lax.map(along, jnp.eye(len(point), dtype=point.dtype)).T
+    columns = is_wanted, jnp.eye(len(point), dtype=point.dtype)
+    return lax.map(lambda each: lax.cond(each[0], along, jnp.zeros_like, each[1]), columns).T
 
 
 def _solve_tied(hessian: Array, right: Array, free: Array, runs: Array) -> Array:

@@ -59,6 +59,9 @@ def propose(problem: Problem, rounding: float) -> Proposal:
         is_clear = has_snapshots & (alike >= _LEAST_ALIKE) & (2 * alike > reach)
         is_alike = jnp.all(is_clear | (problem.power == 0))
         variance = jnp.where(is_alike, tail_noise(problem, split), variance)
+    if problem.series is not None:
+        # Slow sources have many small eigenvalues, which pass for noise. So that is only a guess.
+        is_alike = jnp.array(False)
     return Proposal(_levels(problem, variance), is_alike)
 
 

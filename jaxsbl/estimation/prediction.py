@@ -1,7 +1,7 @@
 """The posterior of the amplitudes, and of linear functions of them.
 
-With K = Γ Φᴴ Σ⁻¹, the posterior mean misses the amplitudes by (I − K Φ) x − K n. For an x drawn from
-the prior and a noise n, that error has exactly the posterior covariance. So it gives draws, and it
+With K = Γ Φᴴ Σ⁻¹, the posterior mean misses the amplitudes by (I − K Φ) x − K n. For an x from the
+prior and a noise n, that error has exactly the posterior covariance. So it gives draws, and it
 gives any variance as a sum of squares, with no matrix of atoms × atoms and nothing to cancel.
 """
 
@@ -66,14 +66,14 @@ class Conditions:
         return replace(inputs, measured=measured, gains=gains)
 
 
-def conditions_of(inputs: Inputs, gamma: Array, variance: Array) -> Conditions:
+def conditions_of(inputs: Inputs, gamma: Any, variance: Array) -> Conditions:
     """Those of a posterior that has the given variance, which is NaN if the inputs were invalid."""
     dictionary: Any = inputs.dictionary
-    size, layout, atoms = inputs.prior.size, inputs.layout, None
+    atoms: Any = None
+    size, layout = inputs.prior.size, inputs.layout
     if layout is not None:
         atoms = np.where(layout.is_given, np.cumsum(layout.is_given) - 1, -1).astype(np.int32)
-    is_on_host = isinstance(dictionary, np.ndarray) or jax.default_backend() == "cpu"
-    if is_direct() and is_on_host and dictionary.size > _WORTH_CUTTING:
+    if is_direct() and dictionary.size > _WORTH_CUTTING and _is_on_host(dictionary):
         used = np.count_nonzero(gamma)
         # A few counts of blocks serve every support, so that few programs are compiled.
         count = max(2 ** int(used - 1).bit_length(), 64 // size, 1)
@@ -81,16 +81,22 @@ def conditions_of(inputs: Inputs, gamma: Array, variance: Array) -> Conditions:
         columns = (blocks[:, None] * size + np.arange(size)).ravel().astype(np.int32)
         dictionary, gamma = np.asarray(dictionary)[..., columns], np.asarray(gamma)[blocks]
         atoms = columns if atoms is None else atoms[columns]
-    elif isinstance(dictionary, np.ndarray):
-        # The user may go on to change their own array.
-        dictionary = dictionary.copy()
     measured = None if inputs.measured.all() else inputs.measured.astype(gamma.dtype)
     assert inputs.noise is not None
     values = dictionary, gamma, inputs.noise, inputs.prior
     if is_traced(variance):
         values = jax.tree.map(lambda x: jnp.where(jnp.isnan(variance).any(), jnp.nan, x), values)
     conditions = Conditions(*values, measured, inputs.gains, atoms, is_complex(inputs.data))
-    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, conditions)
+    # The user may go on to change a NumPy array of their own, whose memory JAX would share.
+    return jax.tree.map(
+        lambda x: jax.device_put(x.copy()) if isinstance(x, np.ndarray) else x, conditions
+    )
+
+
+def _is_on_host(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return True
+    return [device.platform for device in array.sharding.device_set] == ["cpu"]
 
 
 @jax.tree_util.register_dataclass
@@ -148,7 +154,7 @@ class Posterior:
             matrix = pad(matrix, (*matrix.shape[:-2], bucket(count), atoms))
         results = _predict(*_padded(conditions, matrix), conditions.atoms, self.mean, matrix)
 
-        def shaped(result: Array, like: Array) -> Array:
+        def shaped(result: Any, like: Array) -> Array:
             trailing = like.shape[len(bins) + 1 :]
             result = trimmed(result, (*bins, count, trailing[0] if trailing else 1))
             return result.reshape(*bins, *(() if is_vector else (count,)), *trailing)

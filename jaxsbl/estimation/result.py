@@ -119,7 +119,7 @@ def describe_noise(noise: Array) -> str:
 def fitted_prior(fit: Fit) -> Prior:
     """The prior of a fit, with nothing left to learn."""
     if fit.is_temporal:
-        return Temporal(fit.rho, size=fit.block_size)
+        return Temporal(rho=fit.rho, size=fit.block_size)
     return Blocks(fit.block_size, fit.rho)
 
 

@@ -41,7 +41,7 @@ def evaluate(problem: Problem, parameters: Parameters, factor: Factor) -> Eviden
         whitened = replace(whitened, dictionary=dictionary)
     s, q = scan(whitened, parameters)
     if problem.runs is not None:
-        s, q = problem.pooled(s), problem.pooled(q)
+        s, q = map(problem.runs.pooled, (s, q))
     return Evidence(s, q, cost_of(problem, parameters, factor), factor, whitened)
 
 

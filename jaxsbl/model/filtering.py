@@ -1,8 +1,8 @@
 """Scalar Kalman filters along the snapshots, one for each direction of sensor space.
 
-A direction holds y_t = g_t √d x_t + √ν n_t, where x is an AR(1) process and n is white, both of unit
-variance, and d + ν = 1. With B the correlation matrix of x and G the diagonal matrix of the gains
-g, its covariance is R = d G B G + ν I. Every function here is linear in the number of snapshots.
+A direction holds y_t = g_t √d x_t + √ν n_t, where x is an AR(1) process and n is white, both of
+unit variance, and d + ν = 1. With B the correlation matrix of x and G the diagonal matrix of the
+gains g, its covariance is R = d G B G + ν I. Every function here is linear in the snapshots.
 Arrays have the shape (bins, directions, snapshots), and ν has no axis of snapshots.
 """
 

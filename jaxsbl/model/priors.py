@@ -39,8 +39,10 @@ class Prior(Part):
     def __post_init__(self) -> None:
         super().__post_init__()
         size = self.size.tolist() if hasattr(self.size, "tolist") else self.size
-        sizes = size if isinstance(size, Sequence) else [size]
-        if not len(sizes) or not all(isinstance(each, Integral) and each > 0 for each in sizes):
+        sizes: Any = size if isinstance(size, Sequence) else [size]
+        if not len(sizes) or not all(
+            isinstance(each, Integral) and int(each) > 0 for each in sizes
+        ):
             raise ValueError(
                 f"size must be a positive integer or a list of them, not {self.size!r}"
             )
@@ -114,7 +116,7 @@ class Autoregressive(Prior):
             return self.rho
         if not self._has_phase:
             return unknowns
-        # A phase of exactly 0 has no derivative, so steps hold it there until it proves significant.
+        # A phase of exactly 0 has no derivative, so it stays there until it proves significant.
         phase = jnp.where(unknowns[1] == 0.5, 0, _PHASE_RANGE * (unknowns[1] - 0.5))
         return unknowns[0] * jnp.exp(1j * phase)
 

@@ -29,6 +29,24 @@ class Parameters(NamedTuple):
         return self._replace(gamma=self.gamma[blocks])
 
 
+class Runs(NamedTuple):
+    """Groups of atoms, in each of which γ is one factor times a fixed profile."""
+
+    labels: Array
+    """The number of each atom's group."""
+    profile: Array
+
+    def means(self, values: Array) -> Array:
+        """For each atom, the mean of the values in its group."""
+        terms = jnp.stack([values, jnp.ones_like(values)], axis=-1)
+        totals = jax.ops.segment_sum(terms, self.labels, len(values) + 2)[self.labels]
+        return totals[:, 0] / totals[:, 1]
+
+    def pooled(self, traces: Array) -> Array:
+        """s or q, shared out so that any rule for one atom's γ steps its whole group alike."""
+        return self.means(self.profile * traces) / self.profile
+
+
 def is_tall(rows: int, columns: int) -> bool:
     """Whether a QR factorisation, which leaves as many rows as columns, saves enough of them."""
     return 4 * columns <= 3 * rows
@@ -63,8 +81,8 @@ class Problem:
     """For a `Temporal` prior, every whitened snapshot, divided by the root of their number."""
     gains: Array | None = None
     """The factor on the signal in each of those. A snapshot that is missing has 0."""
-    runs: Array | None = None
-    """Once `Clusters` has chosen them, the number of each block's run. A run has one γ."""
+    runs: Runs | None = None
+    """Those of `Clusters`, once they have been chosen."""
     is_continued: bool = field(default=False, metadata=STATIC)
     """Whether the first parameters are those of an earlier fit."""
 
@@ -147,13 +165,6 @@ class Problem:
     def per_block(self, values: Array) -> Array:
         """Sum an array of shape (bins, rows, atoms) over all but the blocks."""
         return column_sums(values).sum(axis=0).reshape(-1, self.size).sum(axis=1)
-
-    def pooled(self, values: Array) -> Array:
-        """Give each block the mean of the values in its run."""
-        assert self.runs is not None
-        terms = jnp.stack([values, jnp.ones_like(values)], axis=-1)
-        totals = jax.ops.segment_sum(terms, self.runs, len(values) + 2)[self.runs]
-        return totals[:, 0] / totals[:, 1]
 
     def take(self, blocks: Array) -> "Problem":
         """The problem with only the listed blocks, which then form no runs."""

@@ -50,7 +50,7 @@ def marginals(
     # One loop passes both ways, since its turns and not their arithmetic take the time.
     both = jnp.stack([transitions, transitions.T])
 
-    def step(messages: Array, atoms: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(messages: Array, atoms: tuple[Array, ...]) -> tuple[Array, Array]:
         likelihood, counts = atoms
         terms = (messages * likelihood)[..., None] * both
         passed = jnp.where(maximises, terms.max(axis=1), terms.sum(axis=1))

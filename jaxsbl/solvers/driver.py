@@ -40,7 +40,7 @@ class Solution(NamedTuple):
     steps: Array
     status: Array
     runs: Array | None = None
-    """`Problem.runs`, if the prior is `Clusters`. Then s and q are means over each run."""
+    """The labels of `Problem.runs`, if the prior is `Clusters`. Then s and q are pooled."""
 
 
 def unsolved(start: Parameters) -> Solution:

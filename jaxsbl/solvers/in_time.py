@@ -1,8 +1,8 @@
-"""Newton's method in γ ≥ 0 on a few blocks, under a `Temporal` prior.
+"""Newton's method in ρ and in the γ ≥ 0 of a few blocks, under a `Temporal` prior.
 
 The exact Hessian is a sum of one matrix for each eigenvalue λ of the correlation in time, and would
-cost as many times more. The one used here is within about 20% of it in every direction. The cost and
-its gradient are exact.
+cost as many times more. The one used here is within about 25% of it in most directions. The cost
+and its gradient are exact.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from jaxsbl.linalg import abs2, adjoint, column_sums, epsilon, matmul, safe_divi
 from jaxsbl.model import filtering
 from jaxsbl.model.curvature import Curvature, curvature
 from jaxsbl.model.evidence import cost_of, optimality
-from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.problem import Problem
 from jaxsbl.model.temporal import TemporalFactor, factor_near, refiltered
 from jaxsbl.solvers.damping import NEAR, Attempt, Descent, Quadratic, descend, newton_step
 from jaxsbl.solvers.shared import prior_model, with_prior_moved
@@ -82,6 +82,7 @@ def solve_in_time(
         model = quadratic(
             _curvature(point, part.size), point.gamma, point.s, point.q, point.optimality
         )
+        assert model.fallback is not None
         model = model._replace(hessian=_TRUST * model.hessian + (1 - _TRUST) * model.fallback)
         if parameters.prior is None:
             change = newton_step(model, state.damping).change
@@ -139,6 +140,7 @@ def _with_prior(part: Problem, point: _Point, model: Quadratic) -> Quadratic:
     unknowns, unravel = ravel_pytree(factor.parameters.prior)
     assert own is not None
     assert own.lower is not None
+    assert model.fallback is not None
 
     def gradient(factors: Array) -> Array:
         moved = factor.parameters._replace(prior=unravel(1 - (1 - unknowns) * factors))

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import epsilon, loop_until_stopped, safe_divide, select
 from jaxsbl.model.evidence import Evidence, evaluate
-from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.problem import Parameters, Problem, Runs
 from jaxsbl.model.temporal import Factor, factor_near
 from jaxsbl.solvers import chain
 from jaxsbl.solvers.base import uniform_gamma
@@ -25,8 +25,11 @@ _SMOOTHED_STEPS = 3
 # It ends when a step moves the leverages and the noise by less than this share, within these steps.
 _SETTLED, _LEAST_STEPS, _MOST_STEPS = 0.005, 2, 60
 # All atoms move at once. In a coherent dictionary each finds itself redundant, so they move only
-# this share of the way.
-_PACE = 0.7
+# this share of the way, and less by the second factor after each step that settles nothing.
+_PACE, _SLOWER = 0.7, 0.7
+# An atom beside a run joins it if it has the first chance of being on. Below the second, it keeps
+# the lower γ that its doubt has given it, which has less error than deciding either way.
+_POSSIBLE, _SURE = 0.3, 0.9
 # A noise that fell faster than this could pass its true level before the runs had been found, and
 # atoms would then stand in for it for good.
 _FASTEST_FALL = 0.6
@@ -39,6 +42,12 @@ class _Search(NamedTuple):
     factor: Factor
     transitions: Array
     states: Array
+    """On the likeliest path, once the search is over."""
+    chances: Array
+    """That each atom is on."""
+    pace: Array
+    change: Array
+    """That the last step asked for."""
     steps: Array
     is_settled: Array
     is_over: Array
@@ -50,6 +59,8 @@ class _Advice(NamedTuple):
     gamma: Array
     states: Array
     """The likeliest."""
+    chances: Array
+    """That each atom is on."""
     counts: Array
     """Of each pair of neighbouring states."""
     overfit: Array
@@ -65,8 +76,8 @@ def find_runs(
     is_atom: Array,
     learns_noise: bool,
     restarts: ArrayLike,
-) -> tuple[Array, Parameters, Factor]:
-    """The number of each atom's run, and parameters near the best for those runs, with a factor.
+) -> tuple[Runs, Parameters, Factor]:
+    """The runs, and parameters that have their profile and are near the best, with a factor.
 
     The atoms must have unit norm. Those that are off form run 0, and those of zeros run 1.
     """
@@ -77,12 +88,14 @@ def find_runs(
         factor = factor_near(problem, old, state.factor)
         evidence = evaluate(problem, old, factor)
         advice = _propagate(problem, old.gamma, evidence, state)
-        gamma = old.gamma + _PACE * (advice.gamma - old.gamma)
+        gamma = old.gamma + state.pace * (advice.gamma - old.gamma)
         gamma = is_atom * jnp.where(is_early, _smoothed_step(old.gamma, evidence), gamma)
         moved = old._replace(gamma=gamma)
         leverages = old.gamma * evidence.s
-        shifts = jnp.abs(gamma - old.gamma) * evidence.s * (1 - leverages / problem.bins)
-        change = shifts.sum() / jnp.maximum(leverages.sum(), 1)
+        shifts = jnp.abs(advice.gamma - old.gamma) * evidence.s * (1 - leverages / problem.bins)
+        asked = jnp.where(is_early, jnp.inf, shifts.sum() / jnp.maximum(leverages.sum(), 1))
+        change = state.pace * asked
+        pace = jnp.where(asked > state.change, _SLOWER * state.pace, state.pace / _SLOWER**0.25)
         if learns_noise:
             moved = moved._replace(noise=_next_levels(problem, old, factor, advice))
             change = jnp.maximum(change, jnp.abs(moved.noise / old.noise - 1).mean())
@@ -93,6 +106,9 @@ def find_runs(
             factor,
             jnp.where(is_early, state.transitions, chain.transitions_from(advice.counts)),
             advice.states,
+            jnp.where(state.is_settled, state.chances, advice.chances),
+            jnp.minimum(pace, _PACE),
+            asked,
             steps,
             is_settled=(steps >= _MOST_STEPS) | ((steps >= _LEAST_STEPS) & ~(change > _SETTLED)),
             is_over=state.is_settled,
@@ -104,15 +120,40 @@ def find_runs(
         factor,
         chain.first_transitions(uniform.dtype),
         states=jnp.zeros(problem.blocks, jnp.int32),
+        chances=jnp.zeros_like(uniform),
+        pace=jnp.asarray(_PACE, uniform.dtype),
+        change=jnp.asarray(jnp.inf, uniform.dtype),
         steps=jnp.int32(-_SMOOTHED_STEPS) * restarts,
         is_settled=no,
         is_over=no,
     )
     last = loop_until_stopped(problem.stop, lambda state: ~state.is_over, advance, first)
-    is_on = is_atom & (last.states > 0)
-    starts = is_on & (jnp.diff(is_on * last.states, prepend=0) != 0)
-    runs = jnp.where(is_on, 1 + jnp.cumsum(starts), ~is_atom).astype(jnp.int32)
-    return runs, last.parameters, last.factor
+    labels = _labels(is_atom * last.states, is_atom & (last.chances > _POSSIBLE))
+    runs, gamma = _with_profile(jnp.where(is_atom, labels, 1), last)
+    return runs, last.parameters._replace(gamma=is_atom * gamma), last.factor
+
+
+def _labels(states: Array, is_possible: Array) -> Array:
+    """Number the stretches of one state from 2, and let each spread over the possible atoms."""
+    is_on, places = states > 0, jnp.arange(len(states))
+    labels = is_on * (1 + jnp.cumsum(is_on & (jnp.diff(states, prepend=0) != 0)))
+    is_decided = is_on | ~is_possible
+    before = lax.cummax(jnp.where(is_decided, places, 0))
+    after = lax.cummin(jnp.where(is_decided, places, len(states) - 1), reverse=True)
+    return jnp.where(labels[before] > 0, labels[before], labels[after]).astype(jnp.int32)
+
+
+def _with_profile(labels: Array, search: _Search) -> tuple[Runs, Array]:
+    """The runs, and the nearest γ that has their profile.
+
+    A profile is rounded to powers of 2, so that it stays put when the data changes a little.
+    """
+    gamma, even = search.parameters.gamma, Runs(labels, jnp.ones_like(search.chances))
+    weights = search.chances**2 + epsilon(gamma)
+    level = even.means(weights * gamma) / even.means(weights)
+    shares = jnp.maximum(safe_divide(gamma, level), epsilon(gamma))
+    profile = jnp.where(search.chances > _SURE, 1, 2 ** jnp.round(jnp.log2(shares)))
+    return Runs(labels, profile), level * profile
 
 
 def _next_levels(
@@ -172,6 +213,7 @@ def _propagate(problem: Problem, gamma: Array, evidence: Evidence, state: _Searc
     return _Advice(
         safe_divide(strength, precision),
         chances.argmax(axis=1).astype(jnp.int32),
+        1 - chances[:, 0],
         counts,
         overfit=problem.bins * jnp.sum(ratio * jnp.maximum(believed**2 - held**2, 0)),
         excess_freedom=problem.bins * jnp.sum(jnp.maximum(believed - held, 0)),
