@@ -1,4 +1,4 @@
-"""Block-sparse recovery on the slides' problem: speed, and on request the accuracy curves."""
+"""Block-sparse recovery: speed on the slides' problem, the other priors, and accuracy curves."""
 
 import argparse
 import subprocess
@@ -8,11 +8,13 @@ from pathlib import Path
 import jax
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.io import loadmat
 
 import jaxsbl
 from bench import problems
+from bench.recordings import RECORDINGS
 from bench.timing import duration, header, row, timed, warm
-from jaxsbl import KCSBL, PCSBL, Blocks, plot
+from jaxsbl import KCSBL, PCSBL, Blocks, Clusters, Temporal, plot
 from tests import reference
 
 # The classical solvers get a budget of steps, as on the slides.
@@ -105,6 +107,80 @@ def scaling():
         )
 
 
+def solved(cases, **options):
+    """The posterior means of some problems, with the noise given, and the median time of a fit."""
+    fits, times = zip(
+        *(timed(jaxsbl.fit, a, y, noise=n, **options) for a, y, n, *_ in cases), strict=True
+    )
+    means = [jaxsbl.posterior(*case[:2], fit).mean for case, fit in zip(cases, fits, strict=True)]
+    return means, np.median(times[1:])
+
+
+def priors():
+    """Each prior's error and time, beside the plain prior's and a reference's."""
+    rng = problems.generator()
+    header("110 x 300 at 20 dB, pruned", "NMSE", "plain prior", "reference", "a fit", "plain fits")
+
+    def compare(name, cases, prior, reference_name, expected=None, prune=True):
+        signals = [case[3] for case in cases]
+        (means, seconds), (plain, quick) = (
+            solved(cases, prior=p, prune=prune) for p in (prior, None)
+        )
+        cells = [f"{problems.nmse(x, signals):.2f} dB" for x in (means, plain)]
+        if reference_name:
+            expected = expected or [case[4] for case in cases]
+            reference_name += f", {problems.nmse(expected, signals):.2f} dB"
+        row(name, *cells, reference_name, duration(seconds), f"{seconds / quick:.1f}")
+
+    cases = [problems.unequal_blocks(rng) for _ in range(40)]
+    compare("Blocks of 3 to 17", cases, Blocks(problems.UNEQUAL), "oracle")
+    cases = [problems.runs(rng) for _ in range(100)]
+    compare("Clusters, five runs of 5 to 15", cases, Clusters(), "oracle")
+    cases = [problems.runs(rng, 15, 1, 1) for _ in range(40)]
+    compare("Clusters, 15 isolated atoms", cases, Clusters(), "oracle")
+    cases = [problems.slow_sources(rng, 4, 35) for _ in range(10)]
+    wide = [(np.kron(a, np.eye(4)), y.ravel(), n) for a, y, n, _ in cases]
+    expected = [mean.reshape(-1, 4) for mean in solved(wide, prior=Blocks(4, None), prune=True)[0]]
+    compare("Temporal, 4 snapshots of 35 atoms", cases, Temporal(), "expanded", expected)
+    cases = [problems.slow_sources(rng, 100) for _ in range(10)]
+    compare("Temporal, 100 snapshots of 15 atoms", cases, Temporal(), "")
+    compare("the same, not pruned", cases, Temporal(), "", prune=False)
+
+
+def continuing():
+    header("110 x 300, 15 atoms, changed by a tenth of the noise", "fresh", "continued", "share")
+    rng = problems.generator()
+    cases = [problems.sparse(rng, 110, 300, 15, 1, 20) for _ in range(20)]
+    for name, is_told, prune in (
+        ("noise estimated", False, False),
+        ("noise given", True, False),
+        ("noise given, pruned", True, True),
+    ):
+        times = []
+        for dictionary, data, noise in cases:
+            options = {"noise": noise if is_told else None, "prune": prune}
+            earlier = jaxsbl.fit(dictionary, data, **options)
+            changed = data + 0.1 * noise**0.5 * problems.gaussian(rng, data.shape)
+            times.append(
+                [
+                    timed(jaxsbl.fit, dictionary, changed, init=x, **options)[1]
+                    for x in (None, earlier)
+                ]
+            )
+        fresh, continued = np.median(times[1:], axis=0)
+        row(name, duration(fresh), duration(continued), f"{continued / fresh:.2f}")
+
+
+def ecg():
+    header("the ECG in cosines and pulses, noise estimated", "error")
+    recording = loadmat(RECORDINGS / "ecg" / "100_t0000s.mat")
+    (dictionaries, data, windows), basis = problems.ecg_problems(recording), problems.ecg_basis()
+    cases = [(a @ basis, y, None) for a, y in zip(dictionaries, data, strict=True)]
+    for name, prior in ("Clusters()", Clusters()), ("Blocks(16)", Blocks(16)):
+        missed = np.array(solved(cases, prior=prior)[0]) @ basis.T - windows
+        row(name, f"{np.linalg.norm(missed) / np.linalg.norm(windows):.2%}")
+
+
 def curves(path, count):
     def recover(options):
         def one(dictionary, data, noise):
@@ -150,9 +226,15 @@ if __name__ == "__main__":
     )
     parser.add_argument("--curves", metavar="PNG", help="draw the curves instead")
     parser.add_argument("--trials", type=int, default=30, help="for each point of a curve")
+    parser.add_argument("--priors", action="store_true", help="measure the other priors instead")
     options = parser.parse_args()
     if options.curves:
         curves(options.curves, options.trials)
+    elif options.priors:
+        priors()
+        continuing()
+        if RECORDINGS.is_dir():
+            ecg()
     else:
         speed(options.peer)
         scaling()

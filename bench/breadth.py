@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn.linear_model import ARDRegression
+from sklearn.model_selection import GridSearchCV
 from threadpoolctl import threadpool_limits
 
 import jaxsbl
 from bench import baselines, problems
 from bench.timing import duration, header, row, timed, warm
-from jaxsbl import EM, KCSBL, PCSBL, Blocks, Convex, MacKay, doa
+from jaxsbl import EM, KCSBL, PCSBL, Blocks, Clusters, Convex, MacKay, Temporal, doa
+from jaxsbl.regression import RVR
 from tests import reference
 
 
@@ -116,13 +118,13 @@ def ard(samples, count, relevant):
 
 
 def kernel(points, width, function, deviation):
-    from fastrvm import RVR
+    import fastrvm
 
     truth, features = function(points), problems.gaussian_kernel(points, width)
     targets = truth + deviation * problems.gaussian(problems.generator(), len(points))
 
     def peer(_, targets):
-        return RVR(gamma=width**-2).fit(points, targets).predict(points)
+        return fastrvm.RVR(gamma=width**-2).fit(points, targets).predict(points)
 
     return regression(features, targets, truth, peer, "fastrvm")
 
@@ -134,6 +136,32 @@ def sinc():
 def ripples():
     points = problems.generator(1).uniform(-3, 3, (1500, 2))
     return kernel(points, 1.0, lambda x: np.cos(2 * np.linalg.norm(x, axis=1)), 0.2)
+
+
+def structured(prior, dictionary, data, noise, *_):
+    """Beside a fit with the plain prior."""
+
+    def with_prior(prior):
+        return lambda a, y: jaxsbl.fit(a, y, noise=noise, prior=prior).gamma
+
+    return Case(with_prior(prior), single(dictionary, data), with_prior(None), "the plain prior")
+
+
+def searches():
+    """Choose among five kernel widths by 5-fold cross-validation on 1,000 samples, and refit."""
+    import fastrvm
+
+    header("a search, compiling included", "jaxsbl", "again", "fastrvm", "R²: ours, fastrvm's")
+    rng = problems.generator()
+    points = rng.uniform(-3, 3, (1000, 2))
+    targets = np.cos(2 * np.linalg.norm(points, axis=1)) + 0.2 * problems.gaussian(rng, 1000)
+    grid = {"gamma": [0.03, 0.1, 0.3, 1.0, 3.0]}
+    models = RVR(), RVR(), fastrvm.RVR(fit_intercept=True)
+    found, times = zip(
+        *(timed(GridSearchCV(m, grid).fit, points, targets) for m in models), strict=True
+    )
+    scores = ", ".join(f"{search.best_score_:.4f}" for search in found[1:])
+    row("ripples in a plane", *map(duration, times), scores)
 
 
 def locating(positions, elevation):
@@ -178,6 +206,12 @@ CASES = {
     "fit 275 x 100,000 complex, 200, 5": lambda: fitting(
         275, 100_000, 5, 200, complex_=True
     )._replace(peer=None, judge=None),
+    "Clusters 110 x 300, five runs": lambda: structured(
+        Clusters(), *problems.runs(problems.generator())
+    ),
+    "Temporal 110 x 300, 100, 15": lambda: structured(
+        Temporal(), *problems.slow_sources(problems.generator(), 100)
+    ),
     "MacKay 14 x 90": lambda: on_atoms(MacKay()),
     "Convex 14 x 90": lambda: on_atoms(Convex()),
     "EM 100 x 256": lambda: on_blocks(EM(), 0.9),
@@ -242,7 +276,7 @@ def main():
             cells[2] = first_and_warm(jax.jit(gradient), (*shared, last))[2]
         if peer:
             theirs, slower = timed(peer, *args)
-            if slower < 1:
+            if slower < 1 or peer_name == "the plain prior":
                 with threadpool_limits(1):
                     slower = warm(peer, *args, seconds=0.2)
                 slower = min(slower, warm(peer, *args, seconds=0.2))
@@ -252,6 +286,8 @@ def main():
                     cells[3] += f"; under jit, {duration(warm(jax.jit(peer), *args, seconds=0.2))}"
             cells[5] = f"{judge(result):.6g}, {judge(theirs):.6g}" if judge else ""
         row(name, direct, *cells)
+    if any(part in "search" for part in only):
+        searches()
 
 
 if __name__ == "__main__":

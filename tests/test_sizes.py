@@ -27,7 +27,8 @@ def test_a_bucket_is_a_little_larger_and_pads_to_itself(count):
 def everything(dictionary, data):
     fit = jaxsbl.fit(dictionary, data, prior=Blocks(3, None), solver=Newton(1e-4), prune=True)
     return [
-        (fit.gamma, fit.noise, fit.rho, fit.cost),
+        # Only a direct call can give a ρ without a phase as a real number.
+        (fit.gamma, fit.noise, fit.rho + 0j, fit.cost),
         jaxsbl.posterior(dictionary, data, fit),
         jaxsbl.rvm_nu(dictionary, data, fit),
         jaxsbl.mvab(dictionary, data),

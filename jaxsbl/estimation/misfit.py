@@ -18,7 +18,7 @@ from jaxsbl.linalg import (
     safe_sqrt,
 )
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.model.temporal import Factor, TemporalFactor
+from jaxsbl.model.temporal import Factor, TemporalFactor, effective_share
 
 
 class Misfit(NamedTuple):
@@ -47,8 +47,10 @@ def measure_misfit(
     problem: Problem, parameters: Parameters, factor: Factor, whitened: Problem
 ) -> Misfit:
     """Along the unused blocks of a problem that has only a few. ``whitened`` is by ``factor``."""
-    if isinstance(factor, TemporalFactor):
-        whitened = replace(whitened, data=factor.residuals())
+    # A Temporal prior looks at the slow part of what is left, with fewer independent snapshots.
+    share = effective_share(factor) if isinstance(factor, TemporalFactor) else None
+    if share is not None:
+        whitened = replace(whitened, snapshots=jnp.maximum(share * whitened.snapshots, 1))
     probes = _probes(problem, whitened, parameters)
     # If the model is right, B = Φᴴ Σ⁻¹ S Σ⁻¹ Φ is a Wishart matrix whose mean is A = Φᴴ Σ⁻¹ Φ.
     a, b = gram(probes), gram(matmul(probes, whitened.data))
@@ -68,18 +70,21 @@ def measure_misfit(
     if problem.courses is not None:
         # The sum of the squared autocorrelations shows correlation in time far more precisely.
         if isinstance(factor, TemporalFactor):
-            courses = whitened.data[..., : problem.courses.shape[-1]]
+            courses = factor.residuals()[..., : problem.courses.shape[-1]]
         else:
             courses = factor.whiten(problem.courses)
         spectrum = abs2(jnp.fft.fft(matmul(probes, courses))).sum(axis=(0, 1))
         peakedness = abs2(safe_divide(spectrum, spectrum.mean())).mean() / (1 + squares)
-        count = jnp.minimum(whitened.snapshots, len(spectrum))
+        count = jnp.minimum(problem.snapshots, len(spectrum))
         deviation = 2 * squares * jnp.sqrt(jnp.maximum(peakedness, 1) / count)
         dispersion = jnp.maximum(dispersion, _beyond_chance(peakedness, deviation))
     # Under a noise that was given far too high, little is left but traces of the sources. Those are
     # not white, but are too small to make any block look significant.
     dispersion = jnp.maximum(dispersion * jnp.minimum(2 * level, 1) ** 2, 1)
     excess = level - 1 - 2 * jnp.sqrt(squares * dispersion / whitened.nats)
+    if share is not None:
+        # Its gain, which goes with its square, is reckoned as if every snapshot were independent.
+        excess *= jnp.sqrt(share)
     return Misfit(jnp.minimum(dispersion, whitened.snapshots), jnp.maximum(excess, 0))
 
 

@@ -138,8 +138,8 @@ class Posterior:
         >>> dictionary, data = np.array([[1.0, 1.0]]), np.array([3.0])
         >>> fit = jaxsbl.fit(dictionary, data, noise=0.01, prior=jaxsbl.Blocks(2))
         >>> found = jaxsbl.posterior(dictionary, data, fit)
-        >>> print(np.round(found.variance, 1), np.round(found.predict([1, 1])[1], 3))
-        [2.3 2.3] 0.01
+        >>> print(f"{found.variance[0]:.1f} each, but {found.predict([1, 1])[1]:.2f} together")
+        2.3 each, but 0.01 together
         """
         conditions, bins = self._checked()
         matrix, atoms = as_array("rows", rows), self.variance.shape[len(bins)]
