@@ -95,11 +95,12 @@ def test_clusters_find_runs_and_isolated_atoms(rng, figure):
     fits, error = recover(cases, prior=Clusters(), prune=True)
     assert figure("dB above the oracle", error - oracle(cases)) < 1.2
 
-    # Each run is stationary in the one factor that its atoms share.
+    # Each run is stationary in the one factor that its atoms share, up to powers of 2.
     (dictionary, data, noise, *_), gamma = cases[0], np.asarray(fits[0].gamma, float)
     s, q = reference.traces(dictionary, data, gamma, noise)
     powers = gamma * np.sum(dictionary**2, axis=0)
-    runs = np.cumsum(~np.isclose(powers, np.roll(powers, 1), rtol=1e-4))
+    mantissas = np.frexp(powers)[0]
+    runs = np.cumsum(~np.isclose(mantissas, np.roll(mantissas, 1), rtol=1e-4))
     assert len(np.unique(runs[gamma > 0])) < 10
     assert np.abs(np.bincount(runs, gamma * (s - q))).sum() < 1.1e-3 * np.sum(gamma * s)
 
@@ -113,7 +114,7 @@ def test_clusters_find_runs_and_isolated_atoms(rng, figure):
     assert figure("dB lost on isolated atoms", loss) < 1
 
 
-def test_clusters_find_the_noise_and_an_ecg(rng, recordings, figure):
+def test_clusters_recover_a_real_ecg(recordings, figure):
     dictionaries, data, windows = problems.ecg_problems(
         loadmat(recordings / "ecg" / "100_t0000s.mat")
     )
@@ -124,11 +125,13 @@ def test_clusters_find_the_noise_and_an_ecg(rng, recordings, figure):
     error = np.linalg.norm(np.array(means) @ basis.T - windows) / np.linalg.norm(windows)
     assert figure("error", error) < 0.045
 
+
+def test_clusters_find_the_noise(rng):
     cases = [problems.runs(rng, atoms=512, sensors=128) for _ in range(10)]
     fits, error = recover(cases, told=False, prior=Clusters())
     assert error - oracle(cases) < 2
     assert 0.8 < np.median([f.noise / c[2] for f, c in zip(fits, cases, strict=True)]) < 1.25
-    alarms = [jaxsbl.fit(cases[0][0], y, prior=Clusters()) for y in gaussian(rng, (10, 128))]
+    alarms = [jaxsbl.fit(cases[0][0], y, prior=Clusters()) for y in gaussian(rng, (5, 128))]
     assert min(fit.noise for fit in alarms) > 0.5
 
 

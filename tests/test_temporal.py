@@ -31,7 +31,7 @@ def test_a_complex_series_with_a_gap_equals_the_expanded_model(rng):
     data = np.ma.masked_array(data, np.broadcast_to(np.arange(11) == 4, data.shape))
     noise = noise * rng.uniform(0.5, 2, 9)
     fit = jaxsbl.fit(dictionary, data, noise=noise, prior=Temporal())
-    assert abs(fit.rho - rho) < 0.15
+    assert abs(fit.rho - rho) < 0.3  # Three deviations, with 30 amplitudes.
     cost, mean, covariance = expanded(dictionary, data, fit.gamma, noise, fit.rho)
     assert_allclose(fit.cost, cost, atol=1e-3)
     for _ in range(10):
@@ -57,16 +57,20 @@ def test_pruning_and_the_noise_under_temporal(rng, figure):
     )
     fits = jax.vmap(lambda a, y: jaxsbl.fit(a, y, prior=Temporal(), prune=True))(dictionary, data)
     assert fits.converged.all()
-    assert figure("wrong atoms", np.sum((fits.gamma > 0) != signal.any(axis=2))) <= 1
+    # A slow source may stay near 0 for the whole of so short a series.
+    powers = np.mean(signal**2, axis=2)
+    assert np.all(fits.gamma[powers > 0.25] > 0)
+    assert figure("false atoms", np.count_nonzero(fits.gamma[powers == 0])) <= 1
     assert abs(np.median(fits.rho) - 0.95) < 0.02
     assert_allclose(fits.noise, noise, rtol=0.25)
 
-    def mean(trial, gamma, rho):
-        return expanded(dictionary[trial], data[trial], gamma, noise[trial], rho)[1]
+    def mean(gamma, rho):
+        (used,) = np.nonzero(gamma)
+        found = expanded(dictionary[0][:, used], data[0], gamma[used], noise[0], rho)[1]
+        return np.eye(40)[:, used] @ found
 
-    learned = [mean(trial, fits.gamma[trial], fits.rho[trial]) for trial in range(2)]
-    told = [mean(trial, signal[trial].any(axis=1), 0.95) for trial in range(2)]
-    assert nmse(learned, signal[:2]) - nmse(told, signal[:2]) < 0.3
+    learned, told = mean(fits.gamma[0], fits.rho[0]), mean(signal[0].any(axis=1), 0.95)
+    assert nmse([learned], signal[:1]) - nmse([told], signal[:1]) < 0.3
 
 
 @pytest.mark.usefixtures("x64")

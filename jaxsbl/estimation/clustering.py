@@ -24,6 +24,9 @@ from jaxsbl.solvers.runs import find_runs
 _TRIAL_STEPS = 2
 # Even without pruning, a run must gain this much log-evidence.
 _LEAST_GAIN = 2.0
+# The background's profile comes from the data, and so fits some noise. It must gain this much more
+# for each degree of freedom that it uses.
+_PROFILE_PRICE = 1.0
 
 
 def with_unit_atoms(problem: Problem) -> tuple[Problem, Array]:
@@ -114,4 +117,6 @@ def _next_trial(
     gains = jnp.where(runs == 0, -1, gains[runs])
     gains = jnp.where((solution.parameters.gamma > 0) & ~is_needed, gains, jnp.inf)
     weakest = jnp.where(gains.min() < limit, runs[gains.argmin()], -1)
-    return weakest, jnp.maximum(limit, (weakest == 0) * significant_gain(problem))
+    freedom = jnp.sum(solution.parameters.gamma * solution.s, where=runs == 0) / problem.bins
+    of_background = jnp.maximum(limit, significant_gain(problem)) + _PROFILE_PRICE * freedom
+    return weakest, jnp.where(weakest == 0, of_background, limit)
