@@ -113,15 +113,27 @@ def significant_part(problem: Problem, progress: Progress, significant: Array | 
     return kept * jnp.where(parameters.gamma > 0, parameters.gamma, safe_divide(1, s))
 
 
-def needs_a_search(problem: Problem, progress: Progress, earlier_noise: Array) -> Array:
-    """Whether refitting the earlier support has left a significant block out, or another noise."""
+class Review(NamedTuple):
+    """Of a refit of the earlier support."""
+
+    gamma: Array
+    """With any block outside the support that would be significant if it joined."""
+    is_lacking: Array
+    """Whether there is such a block."""
+    has_failed: Array
+    """Whether the refit did not converge, or found quite another noise."""
+
+
+def review(problem: Problem, progress: Progress, earlier_noise: Array) -> Review:
+    """Scan every block after a refit."""
     parameters = progress.solution.parameters
     has_moved = jnp.abs(jnp.log(parameters.noise / earlier_noise)).mean() > np.log(_STALE)
-    ratio = evaluate(problem, parameters, progress.factor).ratio
-    excess = jnp.maximum(ratio - 1, 0) * (parameters.gamma == 0)
+    evidence = evaluate(problem, parameters, progress.factor)
+    excess = jnp.maximum(evidence.ratio - 1, 0) * (parameters.gamma == 0)
     information = problem.nats * problem.amplitudes * _independent_share(problem, progress)
-    is_lacking = information * (excess - jnp.log1p(excess)) > significant_gain(problem)
-    return is_lacking.any() | has_moved | (progress.solution.status > 0)
+    joins = information * (excess - jnp.log1p(excess)) > significant_gain(problem)
+    gamma = parameters.gamma + joins * safe_divide(excess, evidence.s)
+    return Review(gamma, joins.any(), has_moved | (progress.solution.status > 0))
 
 
 def _independent_share(problem: Problem, progress: Progress) -> Array | float:

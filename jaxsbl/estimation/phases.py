@@ -28,9 +28,12 @@ from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.driver import OUTGROWN, Progress, Solution, Task, begin, minimize
 from jaxsbl.solvers.newton import Newton
+from jaxsbl.solvers.selection import is_outgrown
 from jaxsbl.solvers.start import Schedule, dense_start, sketch_of
 
 _POLISHING_STEPS = 200
+# How often a continued fit adds blocks to the earlier support before it starts afresh.
+_MOST_ADDITIONS = 2
 # The search for runs lowers the noise from this share of the data's power.
 _FIRST_SHARE_OF_CLUSTERS = 0.5
 
@@ -73,6 +76,12 @@ class _Job(NamedTuple):
     """What follows RESUME if the earlier support no longer serves. None if nothing is resumed."""
 
 
+class _Resumption(NamedTuple):
+    rounds: Array
+    stands: Array
+    """Whether a round of RESUME has stood, so that the estimate is its own."""
+
+
 class _State(NamedTuple):
     plan: _Plan
     progress: Progress
@@ -82,8 +91,7 @@ class _State(NamedTuple):
     """The steps and the status of the fit before it was pruned."""
     search: thinning.Search | None = None
     estimate: Solution | None = None
-    has_resumed: ArrayLike | None = None
-    """Whether RESUME gave the estimate."""
+    resumption: _Resumption | None = None
 
 
 class Solved(NamedTuple):
@@ -134,7 +142,7 @@ def solve(
         part = earlier._replace(gamma=continuing.significant_part(problem, progress, significant))
         job = job._replace(fallback=state.plan._replace(restarts=jnp.array(True)))
         plan = select(resumes, _Plan(Phase.RESUME, part), state.plan)
-        state = state._replace(plan=plan, has_resumed=jnp.array(False))
+        state = state._replace(plan=plan, resumption=_Resumption(zero, jnp.array(False)))
     advance = partial(_advance, job)
     last = loop_until_stopped(problem.stop, lambda x: x.plan.phase != Phase.DONE, advance, state)
 
@@ -143,8 +151,8 @@ def solve(
     if proposal is None or last.search is None:
         return Solved(solution)
     kept_proposal = proposal.is_from_eigenvalues & last.search.is_new
-    if last.has_resumed is not None:
-        kept_proposal &= jnp.logical_not(last.has_resumed)
+    if last.resumption is not None:
+        kept_proposal &= ~last.resumption.stands
     return Solved(solution, last.estimate, kept_proposal)
 
 
@@ -206,18 +214,18 @@ def _advance(job: _Job, state: _State) -> _State:
 
     state, solution = state._replace(progress=progress), progress.solution
     if job.fallback is not None:
-        state, falls_back = _after_resuming(job, state)
+        state, is_overruled, instead = _after_resuming(job, state)
         phase = state.plan.phase
     if job.proposal is None:
         state = state._replace(plan=_after_fit(job, solution, examine(job.problem, progress)))
     else:
         state, phase = _after_estimating(job, job.proposal, state)
     if job.fallback is not None:
-        state = state._replace(plan=select(falls_back, job.fallback, state.plan))
+        state = state._replace(plan=select(is_overruled, instead, state.plan))
 
-    is_outgrown = solution.status == OUTGROWN
-    is_reported = (phase == Phase.FINAL) | is_outgrown
-    following = jnp.where(is_outgrown, Phase.DONE, state.plan.phase).astype(jnp.int32)
+    has_outgrown = solution.status == OUTGROWN
+    is_reported = (phase == Phase.FINAL) | has_outgrown
+    following = jnp.where(has_outgrown, Phase.DONE, state.plan.phase).astype(jnp.int32)
     return state._replace(
         plan=state.plan._replace(phase=following),
         steps=jnp.where(is_reported, solution.steps, state.steps),
@@ -225,19 +233,35 @@ def _advance(job: _Job, state: _State) -> _State:
     )
 
 
-def _after_resuming(job: _Job, state: _State) -> tuple[_State, Array]:
-    """Count a round of RESUME as the last phase that it stands for, and say whether it failed."""
+def _after_resuming(job: _Job, state: _State) -> tuple[_State, Array, _Plan]:
+    """Count a round of RESUME as the last phase that it stands for.
+
+    If the round cannot stand for that, the second result is true and the third is the plan instead.
+    """
     is_resuming, solution = state.plan.phase == Phase.RESUME, state.progress.solution
-    check = partial(continuing.needs_a_search, job.problem, state.progress)
-    fails = lax.cond(is_resuming, check, lambda _: jnp.array(False), state.plan.parameters.noise)
+    no, resumption = jnp.array(False), state.resumption
+    assert job.fallback is not None
+    assert resumption is not None
+    review = lax.cond(
+        is_resuming,
+        lambda: continuing.review(job.problem, state.progress, state.plan.parameters.noise),
+        lambda: continuing.Review(solution.parameters.gamma, no, no),
+    )
+    is_overruled = review.is_lacking | review.has_failed
+    # Adding many blocks a few at a time would find a poorer minimum than a fresh start.
+    repeats = ~review.has_failed & (resumption.rounds < _MOST_ADDITIONS)
+    repeats &= jnp.logical_not(is_outgrown(job.problem, review.gamma))
+    again = _Plan(Phase.RESUME, solution.parameters._replace(gamma=review.gamma))
     phase = jnp.where(is_resuming, Phase.FINAL if job.prune else Phase.POLISH, state.plan.phase)
     state = state._replace(
         plan=state.plan._replace(phase=phase.astype(jnp.int32)),
-        has_resumed=state.has_resumed | (is_resuming & ~fails),
+        resumption=_Resumption(
+            resumption.rounds + 1, resumption.stands | (is_resuming & ~is_overruled)
+        ),
     )
     if job.proposal is not None:
         state = state._replace(estimate=select(is_resuming, solution, state.estimate))
-    return state, fails
+    return state, is_overruled, select(repeats, again, job.fallback)
 
 
 def _after_fit(job: _Job, solution: Solution, examined: Examined) -> _Plan:
