@@ -38,6 +38,9 @@ class Prior(Part):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if type(self.size) is int and self.size > 0:
+            # Every direct call makes several priors, and the general check is slow.
+            return
         size = self.size.tolist() if hasattr(self.size, "tolist") else self.size
         sizes: Any = size if isinstance(size, Sequence) else [size]
         if not len(sizes) or not all(
