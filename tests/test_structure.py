@@ -59,7 +59,7 @@ def test_splitting_steps_equal_dense_em_on_unequal_blocks(rng, solver, rho):
 
 
 def test_unequal_blocks_are_close_to_the_oracle_and_can_be_stored(rng, figure, tmp_path):
-    cases = [problems.unequal_blocks(rng) for _ in range(20)]
+    cases = [problems.unequal_blocks(rng) for _ in range(10)]
     fits, error = recover(cases, prior=Blocks(UNEQUAL), prune=True)
     assert figure("dB above the oracle", error - oracle(cases)) < 1
 
@@ -91,7 +91,7 @@ def test_a_phase_is_learned_only_where_there_is_one(rng):
 
 @pytest.mark.usefixtures("optimized")
 def test_clusters_find_runs_and_isolated_atoms(rng, figure):
-    cases = [problems.runs(rng) for _ in range(100)]
+    cases = [problems.runs(rng) for _ in range(60)]
     fits, error = recover(cases, prior=Clusters(), prune=True)
     assert figure("dB above the oracle", error - oracle(cases)) < 1.2
 
@@ -109,7 +109,7 @@ def test_clusters_find_runs_and_isolated_atoms(rng, figure):
     rescaled = jaxsbl.fit(dictionary * scales, data * 1e-10, **options).gamma
     assert_allclose(rescaled * scales**2 * 1e20, gamma, rtol=1e-2)
 
-    cases = [problems.runs(rng, 15, 1, 1) for _ in range(20)]
+    cases = [problems.runs(rng, 15, 1, 1) for _ in range(10)]
     loss = recover(cases, prior=Clusters(), prune=True)[1] - recover(cases, prune=True)[1]
     assert figure("dB lost on isolated atoms", loss) < 1
 

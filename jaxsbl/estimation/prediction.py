@@ -83,7 +83,12 @@ def conditions_of(inputs: Inputs, gamma: Any, variance: Array) -> Conditions:
         atoms = columns if atoms is None else atoms[columns]
     measured = None if inputs.measured.all() else inputs.measured.astype(gamma.dtype)
     assert inputs.noise is not None
-    values = dictionary, gamma, inputs.noise, inputs.prior
+    prior = inputs.prior
+    if is_complex(inputs.data):
+        # The dtypes then do not depend on whether a fit found a phase.
+        xp: Any = np if is_direct() else jnp
+        prior = jax.tree.map(lambda x: xp.asarray(x, inputs.data.dtype), prior)
+    values = dictionary, gamma, inputs.noise, prior
     if is_traced(variance):
         values = jax.tree.map(lambda x: jnp.where(jnp.isnan(variance).any(), jnp.nan, x), values)
     conditions = Conditions(*values, measured, inputs.gains, atoms, is_complex(inputs.data))
