@@ -301,15 +301,12 @@ class LeastSquares:
         return energies > _MOST_COLOUR * self.scene.problem.snapshots * signal.noise
 
     def is_lost(self, refined: Refined) -> Array:
-        """Whether much of the strongest column is unexplained, though the user expects more."""
-        is_full = (self.scene.expected > 0) & (refined.model.is_source.sum() >= self.scene.expected)
-        is_large = refined.evaluation.energies[0] > _ARRAY_ERROR / 3 * self.signal.powers[0]
-        return (
-            refined.model.is_misfitted[0]
-            & is_large
-            & self._is_loud(self.signal.powers[0])
-            & ~is_full
-        )
+        """Whether the first of a few columns is loud and unexplained, as coherent paths can be."""
+        (model, here, _), signal, expected = refined, self.signal, self.scene.expected
+        may_grow = (expected == 0) | (model.is_source.sum() < expected)
+        is_left = model.is_misfitted[0] & (here.energies[0] > _ARRAY_ERROR / 3 * signal.powers[0])
+        is_few = 3 * signal.rank <= signal.sensors
+        return may_grow & is_left & is_few & self._is_loud(signal.powers[0])
 
     def prospect(self, refined: Refined) -> Prospect:
         signal, model, size = self.signal, refined.model, refined.model.size + 1

@@ -85,7 +85,10 @@ def scales_of(variances: Array) -> Array:
 def axes_of(root: Array, variances: Array, rank: Array) -> Axes:
     """From a root of S."""
     whitened = scales_of(variances)[:, None] * root
-    return Axes(variances, *follow_axes(principal_axes(whitened), gram(whitened)), rank)
+    values, vectors = principal_axes(whitened)
+    # Eigenvalues that are zero but for rounding have no meaningful gap.
+    axes = follow_axes((values, vectors), gram(whitened), epsilon(values) ** 2 * values[0])
+    return Axes(variances, *axes, rank)
 
 
 class _Analysis(NamedTuple):

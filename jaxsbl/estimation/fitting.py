@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +10,36 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsbl.estimation.clustering import with_unit_atoms
+from jaxsbl.estimation.continuing import Earlier, check_earlier, starting_values
+from jaxsbl.estimation.doppler import with_learned_phase
 from jaxsbl.estimation.implicit import differentiable, has_derivative, trusted_if
 from jaxsbl.estimation.inference import posterior_of
 from jaxsbl.estimation.noise import Proposal, propose
 from jaxsbl.estimation.outliers import Weights, reweighted, with_noise
 from jaxsbl.estimation.phases import Solved, solve
 from jaxsbl.estimation.pruning import directions_left
-from jaxsbl.estimation.result import Fit
-from jaxsbl.linalg import abs2, entry_point, is_direct, is_traced, sequential_on_cpu, stop_flag
+from jaxsbl.estimation.result import Fit, fitted_prior
+from jaxsbl.linalg import (
+    abs2,
+    entry_point,
+    is_direct,
+    is_traced,
+    safe_divide,
+    sequential_on_cpu,
+    stop_flag,
+)
 from jaxsbl.model.arrays import is_complex
 from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.intercept import centred, may_have_intercept, with_constants
 from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, WhiteNoise
 from jaxsbl.model.padding import padded, trimmed
 from jaxsbl.model.precision import picks_precision
-from jaxsbl.model.priors import Blocks, Prior
+from jaxsbl.model.priors import Clusters, Prior, Temporal, has_phase
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
 from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
+from jaxsbl.model.temporal import first_unknowns
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.driver import OUTGROWN, Solution
 from jaxsbl.solvers.newton import Newton
@@ -45,7 +57,7 @@ def fit(
     noise: ArrayLike | Noise | None = None,
     prior: Prior | None = None,
     solver: Solver | None = None,
-    init: ArrayLike | None = None,
+    init: ArrayLike | Fit | None = None,
     prune: bool = False,
 ) -> Fit:
     """Find the variances γ that minimise log|Σ| + tr(Σ⁻¹ S), where Σ = noise + Σ_b γ_b Φ_b C Φ_bᴴ.
@@ -63,12 +75,15 @@ def fit(
         with a leading bins axis. ``None`` estimates one variance for each bin, and a `Noise` such
         as `ScaledNoise`, `SensorNoise` or `ImpulsiveNoise` estimates that model.
     prior
-        `Blocks` of atoms that share a variance, or another `Prior`. By default each atom has its
-        own.
+        `Blocks` of atoms that share a variance, `Clusters` of them whose ends are unknown,
+        `Temporal` for amplitudes that change slowly, or another `Prior`. By default each atom has
+        its own variance.
     solver
         By default `Newton`.
     init
-        A starting γ, of shape (blocks,).
+        A starting γ, of shape (blocks,), or an earlier `Fit` to continue from. Its noise and ρ are
+        starting values too, for whatever ``noise`` and ``prior`` leave to be learned. If it no
+        longer describes the data, the fit starts afresh.
     prune
         Whether to drop the blocks whose gain in evidence is not significant, and refit.
 
@@ -92,8 +107,12 @@ def fit(
         raise ValueError(f"solver must be a solver object such as Newton(), not {solver!r}")
     if prune not in (True, False):
         raise ValueError(f"prune must be True or False, not {prune!r}")
-    gamma = None if init is None else check_gamma("init", init, inputs)
-    finish = partial(fit_inputs, solver=solver, init=gamma, prune=bool(prune), stacklevel=5)
+    earlier = init if isinstance(init, Fit) else None
+    start = init.gamma if isinstance(init, Fit) else init
+    gamma = None if start is None else check_gamma("init", start, inputs)
+    finish = partial(
+        fit_inputs, solver=solver, init=gamma, prune=bool(prune), stacklevel=5, earlier=earlier
+    )
     if isinstance(noise, ImpulsiveNoise):
         inputs, first = _without_outliers(inputs, Newton(solver.tol))
         result = replace(finish(inputs), noise=first.noise, is_impulsive=True)
@@ -116,8 +135,14 @@ def _without_outliers(inputs: Inputs, solver: Newton) -> tuple[Inputs, Fit]:
         shaped = with_noise(inputs, weights, np.ones((), inputs.real_dtype), weighs_data=True)
         shaped = replace(shaped, noise_model=ScaledNoise(None), is_noise_given=False)
         found = fit_inputs(shaped, solver, None, prune=False, stacklevel=8)
-        prior = Blocks(found.block_size, found.rho).checked()
-        fitted = replace(inputs, noise=found.noise, prior=prior, is_noise_given=True)
+        # A Temporal prior ties the snapshots together, so its posterior needs their weights too.
+        fitted = replace(
+            shaped if found.is_temporal else inputs,
+            noise=found.noise,
+            noise_model=WhiteNoise(),
+            prior=replace(fitted_prior(found), size=inputs.prior.size).checked(),
+            is_noise_given=True,
+        )
         typical = replace(found, noise=_typical(found.noise, weights.rows))
         return posterior_of(fitted, found.gamma).mean, found.gamma, typical
 
@@ -131,23 +156,36 @@ def _typical(variances: Array, weights: Array) -> Array:
     return (variances * weights).max(axis=-1)
 
 
+class Route(NamedTuple):
+    """Which programs a fit compiles. That changes its time, and not its answer."""
+
+    spaces: tuple[int | None, ...]
+    """See `_spaces`."""
+    centres: bool
+    """Whether to look for a constant atom."""
+
+
 def fit_inputs(
-    inputs: Inputs, solver: Solver, init: Array | None, prune: bool, stacklevel: int
+    inputs: Inputs,
+    solver: Solver,
+    init: Array | None,
+    prune: bool,
+    stacklevel: int,
+    earlier: Fit | None = None,
+    route: Route | None = None,
 ) -> Fit:
-    """`fit`, on arguments that have been checked. Only `Newton` can estimate the noise."""
+    """`fit`, on arguments that have been checked. Only `Newton` can estimate the noise.
+
+    ``earlier`` is the fit whose γ is ``init``, if there is one. By default the ``route`` follows
+    from the inputs.
+    """
+    others = None if earlier is None else check_earlier(earlier, inputs)
     whole, init = padded(inputs, init) if solver.takes_padding else (inputs, init)
-    spaces = _spaces(whole, solver)
-    # Looking at a dictionary that lies on an accelerator would copy it to the host.
-    is_on_host = isinstance(inputs.dictionary, np.ndarray) or (
-        is_direct() and jax.default_backend() == "cpu"
-    )
-    centres = not is_complex(inputs.dictionary) and (
-        not is_on_host or may_have_intercept(inputs.dictionary, inputs.measured)
-    )
+    spaces, centres = route or Route(_spaces(whole, solver), _may_need_centring(inputs))
     with stop_flag() as stop:
         # A direct call compiles a larger space only if the support turns out to need it.
         for tried in [(space,) for space in spaces] if is_direct() else [spaces]:
-            result = _fit(whole, solver, init, stop, prune, tried, centres)
+            result = _fit(whole, solver, init, others, stop, prune, tried, centres)
             if tried[-1] is None or np.asarray(result.status) != OUTGROWN:
                 break
     snapshots: Any = inputs.counts[1]
@@ -155,10 +193,25 @@ def fit_inputs(
         result,
         gamma=trimmed(result.gamma, (inputs.blocks,)),
         noise=trimmed(result.noise, inputs.noise_shape(result.noise.ndim)),
+        significant=trimmed(result.significant, (inputs.blocks,)[: np.ndim(result.significant)]),
+        block_size=inputs.block_size,
+        is_temporal=isinstance(inputs.prior, Temporal),
         snapshots=snapshots if is_traced(snapshots) else _as_number(float(snapshots)),
     )
     report_if_direct(result, result.status, "fit", stacklevel)
+    if has_phase(inputs.prior) and not is_traced(result) and np.asarray(result.rho).imag == 0:
+        result = replace(result, rho=jax.device_put(np.asarray(result.rho).real))
     return result
+
+
+def _may_need_centring(inputs: Inputs) -> bool:
+    # Looking at a dictionary that lies on an accelerator would copy it to the host.
+    is_on_host = isinstance(inputs.dictionary, np.ndarray) or (
+        is_direct() and jax.default_backend() == "cpu"
+    )
+    return not is_complex(inputs.dictionary) and (
+        not is_on_host or may_have_intercept(inputs.dictionary, inputs.measured)
+    )
 
 
 def _as_number(count: float) -> float:
@@ -168,8 +221,9 @@ def _as_number(count: float) -> float:
 def _spaces(inputs: Inputs, solver: Solver) -> tuple[int | None, ...]:
     """The values of `Problem.capacity` to try in turn, of which the last holds any support."""
     is_white = type(inputs.noise_model) in (WhiteNoise, ScaledNoise)
-    # The steps in a prior's unknowns, and the other solvers, work in sensor space.
-    if type(solver) is not Newton or not is_white or inputs.prior.unknowns() is not None:
+    # The other solvers, the steps in a prior's unknowns, and these priors work in sensor space.
+    is_fixed = inputs.prior.unknowns() is None and not isinstance(inputs.prior, Clusters | Temporal)
+    if type(solver) is not Newton or not is_white or not is_fixed:
         return (None,)
     return (*capacities(inputs.dictionary.shape, inputs.prior.size, inputs.width), None)
 
@@ -179,6 +233,7 @@ def _fit(
     inputs: Inputs,
     solver: Solver,
     init: Array | None,
+    earlier: Earlier | None,
     stop: Array | None,
     prune: bool,
     spaces: tuple[int | None, ...],
@@ -190,27 +245,40 @@ def _fit(
         problem, barely_varies = with_constants(problem, inputs.measured)
     problem, given, units, fault = solver.admit(scaled._replace(problem=problem.shortened()))
     too_small = inputs.is_noise_given and jnp.any(2 * given.noise < problem.least_noise)
-    proposal = None
+    proposal = norms = significant = None
+    if isinstance(problem.prior, Clusters):
+        problem, norms = with_unit_atoms(problem)
+        given = given._replace(gamma=given.gamma * norms)
+    if problem.series is not None and given.prior is not None:
+        given = given._replace(prior=first_unknowns(problem))
+    if earlier is not None:
+        problem, significant = replace(problem, is_continued=True), earlier.significant
+        given = starting_values(inputs, problem, given, units, earlier)
     if inputs.is_noise_given:
         given = given._replace(noise=jnp.maximum(given.noise, too_small * problem.least_noise))
     else:
         proposal = propose(problem, inputs.eigenvalue_rounding)
     run = sequential_on_cpu(partial(_solve_in_turn, spaces, init is not None, prune))
-    solution, estimate, kept_proposal = run(solver, problem, given, proposal)
+    solution, estimate, kept_proposal = run(solver, problem, given, proposal, significant)
 
+    significant = np.False_
     if proposal is not None and estimate is not None:
         learned = differentiable(problem, given, estimate, spaces, learns_noise=True)[0].noise
         given = given._replace(noise=jnp.where(kept_proposal, proposal.levels, learned))
+        significant = (estimate.parameters.gamma > 0) & jnp.logical_not(kept_proposal)
     parameters, cost = differentiable(problem, given, solution, spaces, learns_noise=False)
     variances = problem.variances(parameters.noise)
     unresolved = too_small | (inputs.is_single & barely_varies)
     unresolved |= _hides_signal(inputs, problem, solution)
+    s = solution.s
+    if norms is not None:
+        parameters, s = parameters._replace(gamma=safe_divide(parameters.gamma, norms)), s * norms
     status = first_fault(
         (fault != 0, fault),
         (solution.status == OUTGROWN, OUTGROWN),
         (unresolved, Status.NEEDS_64_BITS),
         (solution.status != 0, solution.status),
-        (~units.can_express(parameters.gamma, solution.s, variances), Status.OUT_OF_RANGE),
+        (~units.can_express(parameters.gamma, s, variances), Status.OUT_OF_RANGE),
     )
 
     rho = jnp.asarray(problem.prior.report(parameters.prior))
@@ -225,7 +293,8 @@ def _fit(
     is_trusted = (status == 0) & has_derivative(problem, solution)
     gamma, noise, rho, cost = trusted_if(tuple(x + blank for x in values), is_trusted, status)
     optimality = solution.optimality + blank
-    return Fit(gamma, noise, rho, cost, optimality, solution.steps, status, problem.size, 0)
+    found = Fit(gamma, noise, rho, cost, optimality, solution.steps, status, problem.size, 0)
+    return replace(found, significant=significant)
 
 
 def _solve_in_turn(
@@ -236,12 +305,16 @@ def _solve_in_turn(
     problem: Problem,
     given: Parameters,
     proposal: Proposal | None,
+    significant: Array | None,
 ) -> Solved:
     """Solve in the first of the spaces that holds the support."""
 
-    def solve_in(capacity: int | None) -> Solved:
-        return solve(solver, replace(problem, capacity=capacity), given, has_init, proposal, prune)
+    def solve_in(capacity: int | None, start: Parameters = given) -> Solved:
+        part = replace(problem, capacity=capacity)
+        return solve(solver, part, start, has_init, proposal, prune, significant)
 
+    if has_phase(problem.prior):
+        return with_learned_phase(partial(solve_in, None), problem, given)
     solved = solve_in(spaces[0])
     for capacity in spaces[1:]:
         is_outgrown = solved.solution.status == OUTGROWN

@@ -59,6 +59,9 @@ def propose(problem: Problem, rounding: float) -> Proposal:
         is_clear = has_snapshots & (alike >= _LEAST_ALIKE) & (2 * alike > reach)
         is_alike = jnp.all(is_clear | (problem.power == 0))
         variance = jnp.where(is_alike, tail_noise(problem, split), variance)
+    if problem.series is not None:
+        # Slow sources have many small eigenvalues, which pass for noise. So that is only a guess.
+        is_alike = jnp.array(False)
     return Proposal(_levels(problem, variance), is_alike)
 
 
@@ -129,5 +132,5 @@ def _has_collapsed(problem: Problem, absorbed: Array) -> Array:
 def _absorbed_share(problem: Problem, solution: Solution) -> Array:
     """About how much of the noise the blocks that are not significant have taken for signal."""
     doubt = jnp.maximum(1 - rough_gains(problem, solution) / significant_gain(problem), 0) ** 2
-    absorbed = problem.bins * problem.size * jnp.sum(strengths(problem, solution) * doubt)
+    absorbed = jnp.sum(problem.amplitudes * strengths(problem, solution) * doubt)
     return absorbed / jnp.maximum(problem.rank.sum(), 1)

@@ -5,28 +5,37 @@ They are rounds of one loop, each with one call of `minimize`, so that a solver 
     FIRST ──▶ THIN ──▶ POLISH ──▶ FINAL ──▶ PRUNE
       └── if its noise can be trusted ────────┘
 
-A fit whose noise is given begins at FINAL.
+A fit whose noise is given begins at FINAL. One that continues from an earlier fit begins at RESUME,
+which stands for every phase up to POLISH, and with pruning for FINAL too.
 """
 
 from dataclasses import replace
 from enum import IntEnum, auto
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.estimation import noise, thinning
+from jaxsbl.estimation import continuing, noise, thinning
+from jaxsbl.estimation.clustering import solve_clusters
 from jaxsbl.estimation.pruning import Examined, examine, without_insignificant
 from jaxsbl.linalg import loop_until_stopped, select
+from jaxsbl.model.priors import Clusters
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.driver import OUTGROWN, Progress, Solution, Task, begin, minimize
+from jaxsbl.solvers.newton import Newton
+from jaxsbl.solvers.selection import is_outgrown
 from jaxsbl.solvers.start import Schedule, dense_start, sketch_of
 
 _POLISHING_STEPS = 200
+# How often a continued fit adds blocks to the earlier support before it starts afresh.
+_MOST_ADDITIONS = 2
+# The search for runs lowers the noise from this share of the data's power.
+_FIRST_SHARE_OF_CLUSTERS = 0.5
 
 
 class Phase(IntEnum):
@@ -41,6 +50,8 @@ class Phase(IntEnum):
     PRUNE = auto()
     """Refit, after dropping blocks that are not significant."""
     DONE = auto()
+    RESUME = auto()
+    """Refit the significant blocks of an earlier fit, and any unknown noise."""
 
 
 class _Plan(NamedTuple):
@@ -61,6 +72,14 @@ class _Job(NamedTuple):
     """Of FINAL, but for an estimated noise."""
     proposal: noise.Proposal | None
     prune: bool
+    fallback: _Plan | None = None
+    """What follows RESUME if the earlier support no longer serves. None if nothing is resumed."""
+
+
+class _Resumption(NamedTuple):
+    rounds: Array
+    stands: Array
+    """Whether a round of RESUME has stood, so that the estimate is its own."""
 
 
 class _State(NamedTuple):
@@ -72,6 +91,7 @@ class _State(NamedTuple):
     """The steps and the status of the fit before it was pruned."""
     search: thinning.Search | None = None
     estimate: Solution | None = None
+    resumption: _Resumption | None = None
 
 
 class Solved(NamedTuple):
@@ -89,17 +109,26 @@ def solve(
     has_init: bool,
     proposal: noise.Proposal | None,
     prune: bool,
+    significant: Array | None = None,
 ) -> Solved:
-    """Run the phases. With a ``proposal`` the noise is estimated, and the solver is `Newton`."""
-    sketch = None
+    """Run the phases. With a ``proposal`` the noise is estimated, and the solver is `Newton`.
+
+    ``significant`` is from the fit that is continued, if any.
+    """
+    sketch, learns_noise = None, proposal is not None
     if problem.capacity is not None:
         problem = problem.with_whitener_applied()
         sketch = sketch_of(problem)
         proposal = proposal and noise.propose_from_sketch(problem, sketch, proposal)
+    if isinstance(problem.prior, Clusters):
+        return _solve_clusters(solver, problem, given, has_init, learns_noise, prune)
     restarts = jnp.logical_not(solver.adopts(problem, given.gamma)) if has_init else True
-    given = given if proposal is None else given._replace(noise=proposal.levels)
+    progress = begin(problem, given, learns_noise)
+    if problem.is_continued:
+        progress, is_current = continuing.assess(problem, progress)
+        restarts |= ~is_current
+    earlier, given = given, given if proposal is None else given._replace(noise=proposal.levels)
     job = _Job(solver, problem, sketch, _Plan(Phase.FINAL, given, restarts), proposal, prune)
-    progress = begin(problem, given, learns_noise=proposal is not None)
     if proposal is None and not prune:
         return Solved(minimize(solver, problem, _task(job, job.final), progress).solution)
 
@@ -107,6 +136,13 @@ def solve(
     state = _State(_Plan(jnp.int32(phase), given, jnp.asarray(restarts)), progress, zero, zero)
     if proposal is not None:
         state = state._replace(search=thinning.begin(given), estimate=progress.solution)
+    if problem.is_continued and type(solver) is Newton:
+        # Without pruning, the noise of the eigenvalues needs only FIRST, from the earlier γ.
+        resumes = ~restarts & (prune or ~cast(noise.Proposal, proposal).is_from_eigenvalues)
+        part = earlier._replace(gamma=continuing.significant_part(problem, progress, significant))
+        job = job._replace(fallback=state.plan._replace(restarts=jnp.array(True)))
+        plan = select(resumes, _Plan(Phase.RESUME, part), state.plan)
+        state = state._replace(plan=plan, resumption=_Resumption(zero, jnp.array(False)))
     advance = partial(_advance, job)
     last = loop_until_stopped(problem.stop, lambda x: x.plan.phase != Phase.DONE, advance, state)
 
@@ -114,7 +150,29 @@ def solve(
     solution = last.progress.solution._replace(steps=last.steps, status=status)
     if proposal is None or last.search is None:
         return Solved(solution)
-    return Solved(solution, last.estimate, proposal.is_from_eigenvalues & last.search.is_new)
+    kept_proposal = proposal.is_from_eigenvalues & last.search.is_new
+    if last.resumption is not None:
+        kept_proposal &= ~last.resumption.stands
+    return Solved(solution, last.estimate, kept_proposal)
+
+
+def _solve_clusters(
+    solver: Solver,
+    problem: Problem,
+    given: Parameters,
+    has_init: bool,
+    learns_noise: bool,
+    prune: bool,
+) -> Solved:
+    """`Clusters` has one search for its runs and the noise, in place of the phases."""
+    restarts = ~jnp.any(given.gamma > 0) if has_init else jnp.array(True)
+    if problem.is_continued:
+        restarts |= ~continuing.assess(problem, begin(problem, given))[1]
+    if learns_noise:
+        first, has_noise = problem.levels_at(_FIRST_SHARE_OF_CLUSTERS), problem.is_continued
+        given = given._replace(noise=jnp.where(~restarts & has_noise, given.noise, first))
+    solution = solve_clusters(solver, problem, given, restarts, learns_noise, prune)
+    return Solved(solution, solution if learns_noise else None)
 
 
 def _task(job: _Job, plan: _Plan) -> Task:
@@ -133,10 +191,14 @@ def _task(job: _Job, plan: _Plan) -> Task:
         return task
     is_joint = (phase == Phase.FIRST) & ~proposal.is_from_eigenvalues
     return task._replace(
-        learns_noise=is_joint | (phase == Phase.POLISH),
+        learns_noise=is_joint | (phase == Phase.POLISH) | _is_resuming(job, phase),
         holds_prior=is_thinning,
         gives_up=lambda solution: is_joint & noise.is_worth_giving_up(job.problem, solution),
     )
+
+
+def _is_resuming(job: _Job, phase: ArrayLike) -> ArrayLike:
+    return job.fallback is not None and phase == Phase.RESUME
 
 
 def _advance(job: _Job, state: _State) -> _State:
@@ -151,19 +213,55 @@ def _advance(job: _Job, state: _State) -> _State:
     progress = minimize(solver, job.problem, _task(job, state.plan), start)
 
     state, solution = state._replace(progress=progress), progress.solution
+    if job.fallback is not None:
+        state, is_overruled, instead = _after_resuming(job, state)
+        phase = state.plan.phase
     if job.proposal is None:
         state = state._replace(plan=_after_fit(job, solution, examine(job.problem, progress)))
     else:
         state, phase = _after_estimating(job, job.proposal, state)
+    if job.fallback is not None:
+        state = state._replace(plan=select(is_overruled, instead, state.plan))
 
-    is_outgrown = solution.status == OUTGROWN
-    is_reported = (phase == Phase.FINAL) | is_outgrown
-    following = jnp.where(is_outgrown, Phase.DONE, state.plan.phase).astype(jnp.int32)
+    has_outgrown = solution.status == OUTGROWN
+    is_reported = (phase == Phase.FINAL) | has_outgrown
+    following = jnp.where(has_outgrown, Phase.DONE, state.plan.phase).astype(jnp.int32)
     return state._replace(
         plan=state.plan._replace(phase=following),
         steps=jnp.where(is_reported, solution.steps, state.steps),
         status=jnp.where(is_reported, solution.status, state.status),
     )
+
+
+def _after_resuming(job: _Job, state: _State) -> tuple[_State, Array, _Plan]:
+    """Count a round of RESUME as the last phase that it stands for.
+
+    If the round cannot stand for that, the second result is true and the third is the plan instead.
+    """
+    is_resuming, solution = state.plan.phase == Phase.RESUME, state.progress.solution
+    no, resumption = jnp.array(False), state.resumption
+    assert job.fallback is not None
+    assert resumption is not None
+    review = lax.cond(
+        is_resuming,
+        lambda: continuing.review(job.problem, state.progress, state.plan.parameters.noise),
+        lambda: continuing.Review(solution.parameters.gamma, no, no),
+    )
+    is_overruled = review.is_lacking | review.has_failed
+    # Adding many blocks a few at a time would find a poorer minimum than a fresh start.
+    repeats = ~review.has_failed & (resumption.rounds < _MOST_ADDITIONS)
+    repeats &= jnp.logical_not(is_outgrown(job.problem, review.gamma))
+    again = _Plan(Phase.RESUME, solution.parameters._replace(gamma=review.gamma))
+    phase = jnp.where(is_resuming, Phase.FINAL if job.prune else Phase.POLISH, state.plan.phase)
+    state = state._replace(
+        plan=state.plan._replace(phase=phase.astype(jnp.int32)),
+        resumption=_Resumption(
+            resumption.rounds + 1, resumption.stands | (is_resuming & ~is_overruled)
+        ),
+    )
+    if job.proposal is not None:
+        state = state._replace(estimate=select(is_resuming, solution, state.estimate))
+    return state, is_overruled, select(repeats, again, job.fallback)
 
 
 def _after_fit(job: _Job, solution: Solution, examined: Examined) -> _Plan:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,16 +12,20 @@ from jaxsbl.linalg import (
     adjoint,
     cholesky_solve,
     diagonal,
+    eigh,
     epsilon,
     gram,
     identity_like,
     largest,
     matmul,
+    safe_divide,
     safe_sqrt,
 )
+from jaxsbl.model import filtering
 from jaxsbl.model.curvature import coherence
 from jaxsbl.model.evidence import in_support
 from jaxsbl.model.problem import Parameters, Problem
+from jaxsbl.model.temporal import TemporalFactor
 from jaxsbl.solvers.driver import Progress, Solution
 from jaxsbl.solvers.selection import scatter, working_size
 
@@ -61,10 +66,39 @@ def gains_of(whitened: Problem, parameters: Parameters) -> Gains:
     factor, residuals = cholesky_solve(identity_like(leverage) - leverage, projections)
     explained = parameters.gamma * abs2(residuals).sum(axis=(0, 2, 3))
     change = 2 * jnp.log(diagonal(factor)).sum(axis=(0, 2)) + explained
+    return _gains(whitened, parameters, columns, change)
+
+
+def _gains_in_time(problem: Problem, parameters: Parameters, factor: TemporalFactor) -> Gains:
+    """`gains_of` under a `Temporal` prior: each atom is taken out of the channel that it sees."""
+    columns = problem.dictionary.mapped(factor.rows).columns()
+    if problem.size > 1:
+        # The atoms of a block are independent in any basis. In an orthogonal one their gains add.
+        rows = adjoint(columns).reshape(problem.bins, problem.blocks, problem.size, -1)
+        rows = matmul(adjoint(eigh(gram(rows))[1]), rows)
+        columns = adjoint(rows.reshape(problem.bins, -1, problem.sensors))
+    own, norms = factor.seen_by(columns)
+    # The series of that channel is its covariance times the atom's projection of R⁻¹ y.
+    unit = adjoint(columns * safe_divide(1, safe_sqrt(norms))[:, None])
+    smoothed = own.gains * filtering.coloured(own.process, matmul(unit, factor.scores.signal))
+    series = own.noise[..., None] * matmul(unit, factor.scores.noise)
+    series += own.signal[..., None] * smoothed
+
+    def costs(signal: Array) -> Array:
+        channels = own._replace(signal=signal)
+        return filtering.costs(channels, filtering.innovations(channels, series))
+
+    without = jnp.maximum(own.signal - problem.per_atom(parameters.gamma) * norms, 0)
+    change = problem.per_block(jnp.diff(jax.vmap(costs)(jnp.stack([own.signal, without])), axis=0))
+    return _gains(problem, parameters, columns, change)
+
+
+def _gains(whitened: Problem, parameters: Parameters, columns: Array, change: Array) -> Gains:
+    """From the rise in cost if each block were dropped."""
     # A block so strong that 1 − leverage rounds to 0 gives NaN.
     known = (parameters.gamma > 0) & ~jnp.isnan(change)
     gains = jnp.where(known, whitened.nats * change, jnp.inf)
-    return Gains(gains, coherence(columns, size))
+    return Gains(gains, coherence(columns, whitened.size))
 
 
 class Examined(NamedTuple):
@@ -86,24 +120,31 @@ def examine(problem: Problem, progress: Progress) -> Examined:
     factor = progress.factor.without_atoms()
     whitened = factor.whitened(part)
     misfit = measure_misfit(part, parameters, factor, whitened)
+    if isinstance(factor, TemporalFactor):
+        return Examined(blocks, _gains_in_time(part, parameters, factor), misfit)
     return Examined(blocks, gains_of(whitened, parameters), misfit)
 
 
 def without_insignificant(problem: Problem, solution: Solution, examined: Examined) -> Array:
     """γ, less the weakest of the blocks that are not significant."""
-    dispersion, excess = examined.misfit
-    limit = significant_gain(problem) * dispersion
-    # An excess raises every block's gain, and widens its spread. It can be blamed on the dictionary
-    # only while it is small beside the strongest source: past that it is the weaker sources, and
-    # dropping them would raise it until none was left.
-    from_excess = problem.nats * problem.bins * problem.size * (excess - jnp.log1p(excess))
-    raised = (jnp.sqrt(limit * (1 + excess)) + safe_sqrt(from_excess)) ** 2
-    limit = jnp.clip(rough_gains(problem, solution).max() / 10, limit, raised)
-    dropped = examined.gains.droppable(limit)
+    dropped = examined.gains.droppable(least_gain(problem, solution, examined))
     # Solvers other than Newton leave many blocks that are only on their way to zero.
     gamma = solution.parameters.gamma
     gamma *= in_support(gamma, solution.s, solution.q)
     return gamma.at[examined.blocks].multiply(~dropped)
+
+
+def least_gain(problem: Problem, solution: Solution, examined: Examined) -> Array:
+    """What the examined blocks must gain to be significant, given the misfit."""
+    (dispersion, excess), is_unequal = examined.misfit, problem.dictionary.layout is not None
+    limit = significant_gain(problem) * dispersion
+    # An excess raises every block's gain, and widens its spread. It can be blamed on the dictionary
+    # only while it is small beside the strongest source: past that it is the weaker sources, and
+    # dropping them would raise it until none was left.
+    amplitudes = problem.take(examined.blocks).amplitudes if is_unequal else problem.amplitudes
+    from_excess = problem.nats * amplitudes * (excess - jnp.log1p(excess))
+    raised = (jnp.sqrt(limit * (1 + excess)) + safe_sqrt(from_excess)) ** 2
+    return jnp.clip(rough_gains(problem, solution).max() / 10, limit, raised)
 
 
 def significant_gain(problem: Problem) -> Array:
@@ -116,7 +157,7 @@ def significant_gain(problem: Problem) -> Array:
 
 def strengths(problem: Problem, solution: Solution) -> Array:
     """Each block's power over that of everything else along it, such as noise and other blocks."""
-    leverage = solution.parameters.gamma * solution.s / (problem.bins * problem.size)
+    leverage = solution.parameters.gamma * solution.s / problem.amplitudes
     return leverage / jnp.maximum(1 - leverage, 8 * epsilon(leverage))
 
 
@@ -128,4 +169,4 @@ def directions_left(problem: Problem, solution: Solution) -> Array:
 def rough_gains(problem: Problem, solution: Solution) -> Array:
     """The gain of every block, which is exact for single atoms at a stationary point."""
     powers = strengths(problem, solution)
-    return problem.nats * problem.bins * problem.size * (powers - jnp.log1p(powers))
+    return problem.nats * problem.amplitudes * (powers - jnp.log1p(powers))

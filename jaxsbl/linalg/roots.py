@@ -5,7 +5,7 @@ result depends. So it is computed without derivatives, by whatever method is mos
 then told to follow M by a rule made of products, which stays finite at repeated eigenvalues.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -209,8 +209,8 @@ def _basis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
-def follow_axes(axes: tuple[Array, Array], matrix: Array) -> tuple[Array, Array]:
-    """Eigenvalues and vectors of ``matrix``, with derivatives that hold for distinct ones."""
+def follow_axes(axes: tuple[Array, Array], matrix: Array, least_gap: Any) -> tuple[Array, Array]:
+    """Eigenvalues and vectors of ``matrix``. Those within ``least_gap`` do not mix."""
     return axes
 
 
@@ -219,9 +219,13 @@ def _axes_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     values, vectors = follow_axes(*primals)
     change = matmul(adjoint(vectors), matmul(tangents[1], vectors))
     gaps = values[..., None, :] - values[..., None]
-    # Eigenvalues that are zero but for rounding have no meaningful gap.
-    gaps *= jnp.abs(gaps) > epsilon(gaps) ** 2 * values[..., :1, None]
+    gaps *= jnp.abs(gaps) > primals[2]
     return (values, vectors), (diagonal(change), matmul(vectors, safe_divide(change, gaps)))
+
+
+def eigenvectors(matrix: Array) -> Array:
+    """Those of a Hermitian matrix of norm about 1, with a derivative."""
+    return follow_axes(eigh(matrix), matrix, epsilon(matrix) ** 0.6)[1]
 
 
 @jax.custom_jvp

@@ -29,6 +29,24 @@ class Parameters(NamedTuple):
         return self._replace(gamma=self.gamma[blocks])
 
 
+class Runs(NamedTuple):
+    """Groups of atoms, in each of which γ is one factor times a fixed profile."""
+
+    labels: Array
+    """The number of each atom's group."""
+    profile: Array
+
+    def means(self, values: Array) -> Array:
+        """For each atom, the mean of the values in its group."""
+        terms = jnp.stack([values, jnp.ones_like(values)], axis=-1)
+        totals = jax.ops.segment_sum(terms, self.labels, len(values) + 2)[self.labels]
+        return totals[:, 0] / totals[:, 1]
+
+    def pooled(self, traces: Array) -> Array:
+        """s or q, shared out so that any rule for one atom's γ steps its whole group alike."""
+        return self.means(self.profile * traces) / self.profile
+
+
 def is_tall(rows: int, columns: int) -> bool:
     """Whether a QR factorisation, which leaves as many rows as columns, saves enough of them."""
     return 4 * columns <= 3 * rows
@@ -59,6 +77,14 @@ class Problem:
     """The most blocks for which Σ is factored in support space. None chooses sensor space."""
     stop: Array | None = None
     """The flag that ends the solvers' loops when their caller is interrupted."""
+    series: Array | None = None
+    """For a `Temporal` prior, every whitened snapshot, divided by the root of their number."""
+    gains: Array | None = None
+    """The factor on the signal in each of those. A snapshot that is missing has 0."""
+    runs: Runs | None = None
+    """Those of `Clusters`, once they have been chosen."""
+    is_continued: bool = field(default=False, metadata=STATIC)
+    """Whether the first parameters are those of an earlier fit."""
 
     @property
     def bins(self) -> int:
@@ -76,6 +102,12 @@ class Problem:
     def size(self) -> int:
         """Atoms in a block."""
         return self.dictionary.size
+
+    @property
+    def amplitudes(self) -> Array | int:
+        """How many each block has in a snapshot, over all bins."""
+        layout = self.dictionary.layout
+        return self.bins * (self.size if layout is None else layout.sizes.astype(self.rank.dtype))
 
     @property
     def nats(self) -> Array:
@@ -135,8 +167,8 @@ class Problem:
         return column_sums(values).sum(axis=0).reshape(-1, self.size).sum(axis=1)
 
     def take(self, blocks: Array) -> "Problem":
-        """The problem with only the listed blocks."""
-        return replace(self, dictionary=self.dictionary.take(blocks))
+        """The problem with only the listed blocks, which then form no runs."""
+        return replace(self, dictionary=self.dictionary.take(blocks), runs=None)
 
     def mapped(self, rows: Array) -> "Problem":
         """The problem with its dictionary and its data multiplied on the left by ``rows``."""
@@ -149,7 +181,8 @@ class Problem:
             return self
         short = self.with_rows(coordinates(self.joined()))
         # So few snapshots are their own root.
-        return replace(short, courses=None if self.courses is None else short.data)
+        courses, series = jax.tree.map(lambda _: short.data, (self.courses, self.series))
+        return replace(short, courses=courses, series=series)
 
     def projected(self, basis: Array) -> "Problem":
         """The problem without the parts of its atoms that lie outside orthonormal columns."""
