@@ -1,4 +1,6 @@
-"""Arrays that MNE's objects can hold, but that source imaging cannot use."""
+"""Arrays and channels that MNE's objects can hold, but that source imaging cannot use."""
+
+import warnings
 
 import numpy as np
 
@@ -16,3 +18,13 @@ def plain_array(values: np.ndarray, name: str) -> np.ndarray:
             "before apply_hilbert, and call apply_hilbert on a signed or vector estimate instead"
         )
     return np.asarray(values)
+
+
+def warn_of_set_aside(names: list[str], is_set_aside: np.ndarray, stacklevel: int) -> None:
+    if is_set_aside.any():
+        warnings.warn(
+            "these channels are flat or contradict the rest, and are set aside: "
+            f"{', '.join(np.array(names)[is_set_aside])}. "
+            'To leave them out without this warning, add them to info["bads"]',
+            stacklevel=stacklevel + 1,
+        )

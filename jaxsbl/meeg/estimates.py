@@ -22,23 +22,23 @@ class Activity(NamedTuple):
 
     evoked: mne.Evoked
     model: HeadModel
-    columns: np.ndarray
-    """Of the forward model, ascending, with every orientation of each location."""
+    whitener: np.ndarray
+    locations: np.ndarray
+    """The vertex nearest to each source, as an ascending index in the forward model."""
+    positions: np.ndarray
+    gain: np.ndarray
+    """Their lead fields, of shape (channels, sources x orientations)."""
     courses: np.ndarray
-    """In A·m, of shape (columns, times)."""
+    """In A·m, with a row for each column of ``gain``."""
 
-    @property
-    def locations(self) -> np.ndarray:
-        return self.columns[:: self.model.orientations] // self.model.orientations
-
-    def by_location(self, rows: np.ndarray) -> np.ndarray:
+    def by_source(self, rows: np.ndarray) -> np.ndarray:
         return rows.reshape(len(self.locations), self.model.orientations, rows.shape[1])
 
     @property
     def moments(self) -> np.ndarray:
-        """In head coordinates, of shape (locations, 3, times)."""
-        axes = self.by_location(self.model.forward["source_nn"][self.columns])
-        return axes.mT @ self.by_location(self.courses)
+        """In head coordinates, of shape (sources, 3, times)."""
+        axes = self.by_source(self.model.forward["source_nn"][self.model.columns(self.locations)])
+        return axes.mT @ self.by_source(self.courses)
 
     @property
     def amplitudes(self) -> np.ndarray:
@@ -47,38 +47,50 @@ class Activity(NamedTuple):
             self.courses if self.model.orientations == 1 else np.linalg.norm(self.moments, axis=1)
         )
 
+    @property
+    def orientations(self) -> np.ndarray:
+        """Of shape (sources, times, 3)."""
+        return _ratio(self.moments, self.amplitudes[:, None]).mT
+
+    def _on_vertices(self) -> "Activity":
+        """With the sources that are nearest to the same vertex added together."""
+        locations, first = np.unique(self.locations, return_index=True)
+        courses = np.add.reduceat(self.by_source(self.courses), first).reshape(
+            -1, len(self.evoked.times)
+        )
+        return self._replace(locations=locations, courses=courses)
+
     def estimate(self, vector: bool) -> Any:
+        merged = self._on_vertices()
         spaces = self.model.forward["src"]
         starts = np.cumsum([0, *(len(space["vertno"]) for space in spaces)])
-        groups = np.split(self.locations, np.searchsorted(self.locations, starts[1:-1]))
+        groups = np.split(merged.locations, np.searchsorted(merged.locations, starts[1:-1]))
         parts = zip(spaces, groups, starts[:-1], strict=True)
         return _CLASSES[spaces.kind][vector](
-            self.moments if vector else self.amplitudes,
+            merged.moments if vector else merged.amplitudes,
             [space["vertno"][group - start] for space, group, start in parts],
             tmin=self.evoked.times[0],
             tstep=1 / self.evoked.info["sfreq"],
             subject=spaces[0].get("subject_his_id"),
         )
 
-    def dipoles(self) -> list[mne.Dipole]:
+    def dipoles(self, limits: list[dict | None]) -> list[mne.Dipole]:
         """Their goodness of fit sums to the whitened variance explained, shared by their power."""
-        model, times = self.model, self.evoked.times
-        data = model.whitener @ self.evoked.get_data(model.names)
-        gain = model.whitener @ model.gain(self.columns)
+        times, gain = self.evoked.times, self.whitener @ self.gain
+        data = self.whitener @ self.evoked.get_data(self.model.names)
         explained = 1 - _ratio(np.sum((data - gain @ self.courses) ** 2, 0), np.sum(data**2, 0))
-        fields, courses = self.by_location(gain.T), self.by_location(self.courses)
+        fields, courses = self.by_source(gain.T), self.by_source(self.courses)
         powers = np.sum(courses * (fields @ fields.mT @ courses), axis=1)
         fits = 100 * explained * _ratio(powers, powers.sum(axis=0))
-        directions = _ratio(self.moments, self.amplitudes[:, None]).mT
-        places = model.forward["source_rr"][self.locations]
+        parts = zip(self.positions, self.amplitudes, self.orientations, fits, limits, strict=True)
         return [
-            mne.Dipole(times, np.tile(place, (len(times), 1)), *rest)
-            for place, *rest in zip(places, self.amplitudes, directions, fits, strict=True)
+            mne.Dipole(times, np.tile(position, (len(times), 1)), *rest, conf=conf)
+            for position, *rest, conf in parts
         ]
 
     def residual(self) -> mne.Evoked:
         residual = self.evoked.copy().pick(self.model.names)
-        residual.data = subtract_fields(residual, self.model.gain(self.columns), self.courses)
+        residual.data = subtract_fields(residual, self.gain, self.courses)
         return residual
 
 

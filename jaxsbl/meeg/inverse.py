@@ -1,32 +1,35 @@
-"""Sparse source estimates, and the model covariance for MNE's beamformers."""
+"""Sparse source estimates."""
 
-from copy import deepcopy
 from dataclasses import replace
-from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import mne
 import numpy as np
 
-from jaxsbl.estimation.fitting import fit_inputs
 from jaxsbl.estimation.result import Fit
-from jaxsbl.meeg.checks import plain_array
+from jaxsbl.meeg.checks import plain_array, warn_of_set_aside
+from jaxsbl.meeg.confidence import confidence_limits
 from jaxsbl.meeg.estimates import Activity
-from jaxsbl.meeg.model import HeadModel, head_model
-from jaxsbl.model.inputs import check_inputs
-from jaxsbl.model.precision import picks_precision
-from jaxsbl.model.priors import Blocks
+from jaxsbl.meeg.model import HeadModel, given_whitener, head_model
+from jaxsbl.meeg.recordings import Measured, measure
+from jaxsbl.meeg.search import find_sources
+from jaxsbl.meeg.variances import check_alpha, fit_variances, support
 from jaxsbl.solvers.newton import Newton
 
-# Single precision serves up to this whitened power over the noise, and down to this tolerance.
-_SINGLE_POWER, _SINGLE_TOL = 1e5, 1e-4
+# The found sources are padded to a multiple of this, so that most fits share one compiled program.
+_SLOTS = 16
+
+
+class _Image(NamedTuple):
+    activity: Activity
+    fit: Fit
+    limits: list[dict | None]
 
 
 def gamma_map(
     evoked: mne.Evoked,
     forward: mne.Forward,
-    noise_cov: mne.Covariance,
+    noise_cov: mne.Covariance | None = None,
     alpha: float | None = None,
     loose: float | str | dict = "auto",
     depth: float | dict | None = 0.8,
@@ -48,9 +51,12 @@ def gamma_map(
 
     Parameters
     ----------
+    noise_cov
+        Optional. By default only its shape counts: its level is learned for each sensor type.
     alpha
-        The noise's variance after whitening. By default it is 1 / ``evoked.nave``, and only
-        significant sources are kept, judged by the number of independent samples in the data.
+        The noise's variance after whitening by ``noise_cov``. If it is given, sources stay on the
+        vertices and none is pruned. By default the noise is learned, bad channels and artefacts are
+        set aside, only significant sources are kept, and those in a volume are refined off its grid.
     depth, update_mode, pca
         Have no effect. They change the path of MNE's iteration, but not its stationary points.
     tol
@@ -59,7 +65,10 @@ def gamma_map(
         One for each column of the oriented forward model. A source with 0 is left out; the other
         values have no effect.
     return_fit
-        Whether to return the `Fit` too, last. Its γ is in (A·m)², and its noise is ``alpha``.
+        Whether to return the `Fit` too, last. Its γ is in (A·m)², at each source's nearest vertex.
+        Its noise is a given ``alpha``. Otherwise it is the learned multiple of ``noise_cov``: a
+        number, or one for each sensor type in the order of the data. Without ``noise_cov`` it is
+        the variance of each channel in use.
 
     Returns
     -------
@@ -71,7 +80,7 @@ def gamma_map(
     if pick_ori not in (None, "vector"):
         raise ValueError(f'pick_ori must be None or "vector", not {pick_ori!r}')
     with mne.use_log_level(verbose):
-        model = head_model(evoked.info, forward, noise_cov, loose, rank)
+        model = head_model(evoked.info, forward, noise_cov, loose)
         if pick_ori and model.orientations == 1:
             raise ValueError('pick_ori="vector" needs loose or free orientations')
         if gammas is not None:
@@ -83,108 +92,75 @@ def gamma_map(
                 raise ValueError("gammas must not contain NaN")
             model = model._replace(weights=model.weights * (plain_array(gammas, "gammas") > 0))
 
-        data = model.whitener @ plain_array(evoked.get_data(model.names), "the data")
-        noise = _check_alpha(alpha, evoked.nave)
-        size, solver = model.orientations if xyz_same_gamma else 1, Newton(tol, maxit)
-        fit = _fit(model, data, noise, size, solver, prune=alpha is None)
-        columns, weighted, covariance = _support(model, fit)
-        unexplained = np.linalg.solve(covariance, data)
-        courses = model.weights[columns, None] * (weighted.T @ unexplained)
-        activity = Activity(evoked, model, columns, courses)
-        results = [activity.dipoles() if return_as_dipoles else activity.estimate(bool(pick_ori))]
+        measured, solver = measure(evoked, model.names), Newton(tol, maxit)
+        size = model.orientations if xyz_same_gamma else 1
+        if alpha is None:
+            activity, fit, limits = _learned(evoked, model, measured, noise_cov, rank, size, solver)
+        else:
+            noise, whitener = (
+                check_alpha(alpha, noise_cov),
+                given_whitener(model, noise_cov, rank)[0],
+            )
+            activity, fit, limits = _on_vertices(evoked, model, whitener, noise, size, solver)
+        results = [
+            activity.dipoles(limits) if return_as_dipoles else activity.estimate(bool(pick_ori))
+        ]
         results += [activity.residual()] if return_residual else []
         results += [fit] if return_fit else []
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def rvm_covariance(
-    inst: mne.Evoked | mne.BaseEpochs | mne.io.BaseRaw,
-    forward: mne.Forward,
-    noise_cov: mne.Covariance,
-    alpha: float | None = None,
-    *,
-    loose: float | str | dict | None = None,
-    rank: Any = None,
-    verbose: Any = None,
-) -> mne.Covariance:
-    """The covariance that the data would have were its sources uncorrelated, for ``make_lcmv``.
-
-    Parameters
-    ----------
-    inst
-        The data, cropped to the times of interest.
-    alpha
-        The noise's variance after whitening: by default 1, or 1 / ``nave`` for an average.
-    loose, rank, verbose
-        As for `gamma_map`, but that orientations are free unless the forward model's are fixed.
-    """
-    if not isinstance(inst, mne.Evoked | mne.BaseEpochs | mne.io.BaseRaw):
-        raise ValueError(f"inst must be evoked, epoched or raw data, not {type(inst).__name__}")
-    if loose is None:
-        fixed = isinstance(forward, mne.Forward) and mne.forward.is_fixed_orient(forward)
-        loose = 0.0 if fixed else 1.0
-    with mne.use_log_level(verbose):
-        model = head_model(inst.info, forward, noise_cov, loose, rank)
-        root, samples = _whitened_root(inst, model)
-    noise = _check_alpha(alpha, getattr(inst, "nave", 1))
-    fit = _fit(model, root * np.sqrt(root.shape[1]), noise, model.orientations, Newton(), False)
-    whitened = _support(model, fit)[2]
-    matrix = model.colorer @ whitened @ model.colorer.T
-    return mne.Covariance((matrix + matrix.T) / 2, model.names, [], deepcopy(model.projs), samples)
+def _on_vertices(
+    evoked: mne.Evoked,
+    model: HeadModel,
+    whitener: np.ndarray,
+    noise: float,
+    size: int,
+    solver: Newton,
+) -> _Image:
+    """The fit of every vertex, under a given noise."""
+    data, dictionary = whitener @ evoked.get_data(model.names), model.dictionary(whitener)
+    fit = fit_variances(dictionary, data, noise, size, solver, stacklevel=4)
+    active = support(dictionary, fit, model.orientations)
+    columns = model.columns(active.locations)
+    courses = model.weights[columns, None] * active.courses(data)
+    positions, gain = model.forward["source_rr"][active.locations], model.gain(columns)
+    activity = Activity(evoked, model, whitener, active.locations, positions, gain, courses)
+    return _Image(activity, fit, [None] * len(positions))
 
 
-def _whitened_root(inst: Any, model: HeadModel) -> tuple[np.ndarray, int]:
-    """A root of the whitened data's covariance, and the number of samples."""
-    if isinstance(inst, mne.io.BaseRaw):
-        # One sample shows whether the data is complex or a masked array, without loading it all.
-        first = inst.get_data(model.names, stop=1)
-        plain_array(inst.get_data(model.names) if np.ma.isMaskedArray(first) else first, "the data")
-        measured = mne.compute_raw_covariance(inst, picks=model.names, reject_by_annotation=True)
-        order = mne.pick_channels(measured.ch_names, model.names, ordered=True)
-        matrix = model.whitener @ measured.data[np.ix_(order, order)] @ model.whitener.T
-        values, vectors = np.linalg.eigh(matrix)
-        return vectors * np.sqrt(values.clip(0)), measured.nfree
-    # Reading epochs that are not loaded yet drops the bad ones from the object itself.
-    inst = inst if inst.preload else inst.copy()
-    data = model.whitener @ plain_array(inst.get_data(model.names), "the data")
-    data = np.hstack(data) if data.ndim == 3 else data
-    return data / np.sqrt(data.shape[1]), data.shape[1]
+def _learned(
+    evoked: mne.Evoked,
+    model: HeadModel,
+    measured: Measured,
+    noise_cov: mne.Covariance | None,
+    rank: Any,
+    size: int,
+    solver: Newton,
+) -> _Image:
+    """The fit of the significant sources at their refined positions, under the learned noise."""
+    found = find_sources(model, measured, noise_cov, rank)
+    warn_of_set_aside(model.names, found.set_aside, stacklevel=3)
+    order = np.argsort(found.state.sources.locations, kind="stable")
+    locations, positions, _ = found.state.sources.take(order)
+    fields = found.state.scene.lead_fields.at(locations, positions)[:, 0]
+    gain, weights = fields.reshape(-1, len(model.names)).T, model.weights[model.columns(locations)]
 
+    whitener = found.noise_model.whitener(found.noise)
+    data = whitener @ evoked.get_data(model.names)
+    spare = model.orientations * (-len(locations) % _SLOTS if len(locations) else _SLOTS)
+    dictionary = np.pad(whitener @ gain * weights, [(0, 0), (0, spare)])
+    fit = fit_variances(dictionary, data, 1.0, size, solver, stacklevel=4)
+    active = support(dictionary, fit, model.orientations)
+    kept, columns = active.locations, model.columns(active.locations)
+    courses = weights[columns, None] * active.courses(data)
+    activity = Activity(
+        evoked, model, whitener, locations[kept], positions[kept], gain[:, columns], courses
+    )
 
-def _check_alpha(alpha: float | None, averages: float) -> float:
-    if alpha is not None and not (isinstance(alpha, Real) and 0 <= alpha < np.inf):
-        raise ValueError(f"alpha must be a non-negative number or None, not {alpha!r}")
-    return 1 / averages if alpha is None else float(alpha)
-
-
-def _fit(
-    model: HeadModel, data: np.ndarray, noise: float, size: int, solver: Newton, prune: bool
-) -> Fit:
-    """Fit whitened data."""
-    if not np.isfinite(data).all():
-        raise ValueError("the data must be finite on its good channels")
-    power = np.sum(data**2) / data.shape[1]
-    double = bool(power > _SINGLE_POWER * noise or np.less(solver.tol, _SINGLE_TOL))
-
-    @picks_precision
-    def solve() -> Fit:
-        inputs = check_inputs(model.dictionary(), data, noise, Blocks(size))
-        # This data is never a covariance by mistake, even if it is square and symmetric.
-        return fit_inputs(replace(inputs, is_square=False), solver, None, prune, stacklevel=7)
-
-    # Where single precision is sure to fall short, this spares compiling it.
-    with jax.enable_x64(double):
-        return jax.device_get(solve())
-
-
-def _support(model: HeadModel, fit: Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The columns of the active locations, their atoms times γ, and the whitened Σ.
-
-    The support's size changes from fit to fit, so NumPy is quicker here than compiling.
-    """
-    gamma = np.repeat(np.asarray(fit.gamma, float), fit.block_size)
-    active = gamma.reshape(-1, model.orientations).any(axis=1)
-    columns = np.flatnonzero(active.repeat(model.orientations))
-    atoms = model.dictionary(columns)
-    weighted = atoms * gamma[columns]
-    return columns, weighted, weighted @ atoms.T + float(fit.noise) * np.eye(len(atoms))
+    gamma = np.zeros((model.forward["nsource"], model.orientations // size), fit.gamma.dtype)
+    np.add.at(gamma, locations, fit.gamma.reshape(-1, gamma.shape[1])[: len(locations)])
+    noise, log_det = found.noise_model.report(found.noise), found.noise_model.log_det(found.noise)
+    fit = replace(fit, gamma=gamma.ravel(), noise=noise, cost=fit.cost + log_det)
+    deviations = weights[columns] * np.sqrt(active.gamma)
+    return _Image(activity, fit, confidence_limits(found, order[kept], activity, deviations))

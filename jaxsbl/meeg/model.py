@@ -1,4 +1,4 @@
-"""MNE's measurement info, forward model and noise covariance as one whitened linear model."""
+"""MNE's measurement info, forward model and noise covariance, matched by channel."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -16,51 +16,61 @@ from jaxsbl.meeg.references import (
     with_noisy_reference,
 )
 
-_SENSORS = ("mag", "grad", "csd", *ELECTRODES)
+SENSORS = ("mag", "grad", "csd", *ELECTRODES)
 _DERIVATIONS = {FIFF.FIFFV_COIL_EEG_BIPOLAR: "bipolar", FIFF.FIFFV_COIL_EEG_CSD: "CSD"}
 
 
 class HeadModel(NamedTuple):
-    """What takes sources, in A·m, to the channels in use, and those to white noise."""
+    """What takes sources, in A·m, to the channels in use."""
 
     forward: mne.Forward
     """In the orientation in use."""
-    names: list[str]
-    projs: list[mne.Projection]
-    whitener: np.ndarray
-    """Of shape (rank, channels). It includes the projectors."""
-    colorer: np.ndarray
+    info: mne.Info
+    """Of the channels in use, with an average reference added for each electrode type."""
+    rows: np.ndarray
+    """Of those channels in the forward model."""
     weights: np.ndarray
     """The prior deviation of each column, relative to the others of its location."""
+
+    @property
+    def names(self) -> list[str]:
+        return self.info.ch_names
 
     @property
     def orientations(self) -> int:
         return 1 if is_fixed_orient(self.forward) else 3
 
+    def columns(self, locations: np.ndarray) -> np.ndarray:
+        """The forward model's columns for every orientation of some locations."""
+        return (self.orientations * locations[:, None] + np.arange(self.orientations)).ravel()
+
     def gain(self, columns: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The lead fields of some columns, on the channels in use."""
-        rows = mne.pick_channels(self.forward["sol"]["row_names"], self.names, ordered=True)
-        return self.forward["sol"]["data"][:, columns][rows]
+        return self.forward["sol"]["data"][:, columns][self.rows]
 
-    def dictionary(self, columns: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """`gain`, whitened and weighted."""
-        whitened = self.whitener @ self.gain(columns)
-        whitened *= self.weights[columns]
+    def dictionary(self, whitener: np.ndarray) -> np.ndarray:
+        """Every lead field, whitened and weighted."""
+        # Spreading the whitener over all the forward model's rows spares a copy of its matrix.
+        matrix = self.forward["sol"]["data"]
+        spread = np.zeros((len(whitener), len(matrix)))
+        spread[:, self.rows] = whitener
+        whitened = spread @ matrix
+        whitened *= self.weights
         return whitened
 
 
 def head_model(
-    info: mne.Info, forward: mne.Forward, noise_cov: mne.Covariance, loose: Any, rank: Any
+    info: mne.Info, forward: mne.Forward, noise_cov: mne.Covariance | None, loose: Any
 ) -> HeadModel:
     """Match the three by channel name, and orient the sources. None of them is modified."""
-    for name, value, kind in (
-        ("forward", forward, mne.Forward),
-        ("noise_cov", noise_cov, mne.Covariance),
-    ):
-        if not isinstance(value, kind):
-            raise ValueError(f"{name} must be an mne.{kind.__name__}, not {type(value).__name__}")
-    plain_array(forward["sol"]["data"], "forward")
-    plain_array(noise_cov.data, "noise_cov")
+    if not isinstance(forward, mne.Forward):
+        raise ValueError(f"forward must be an mne.Forward, not {type(forward).__name__}")
+    if not np.isfinite(plain_array(forward["sol"]["data"], "forward").sum()):
+        raise ValueError("forward must be finite")
+    if noise_cov is not None:
+        if not isinstance(noise_cov, mne.Covariance):
+            raise ValueError(f"noise_cov must be an mne.Covariance, not {type(noise_cov).__name__}")
+        plain_array(noise_cov.data, "noise_cov")
     names = _shared_channels(info, forward, noise_cov)
     grades = info.compensation_grade, forward["info"].compensation_grade
     if None not in grades and grades[0] != grades[1]:
@@ -69,29 +79,41 @@ def head_model(
         )
     info = mne.pick_info(info, mne.pick_channels(info.ch_names, names, ordered=True))
     info["projs"].extend(average_references(info))  # pick_info has made a copy.
+    rows = mne.pick_channels(forward["sol"]["row_names"], names, ordered=True)
+    forward, weights = _orient(forward, loose)
+    return HeadModel(forward, info, rows, weights)
+
+
+def given_whitener(
+    model: HeadModel, noise_cov: mne.Covariance, rank: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """MNE's whitener, of shape (rank, channels), with the projectors; and the colorer."""
+    info, names = model.info, model.names
     whitener, _, colorer = mne.cov.compute_whitener(
         with_noisy_reference(noise_cov, info), info, names, rank, pca=True, return_colorer=True
     )
     # MNE's whitener lets the projected directions through if it is given a rank that counts them.
     directions = projected_directions([*info["projs"], *noise_cov["projs"]], names)
-    whitener -= whitener @ directions @ directions.T
-    forward, weights = _orient(forward, loose)
-    return HeadModel(forward, names, info["projs"], whitener, colorer, weights)
+    return whitener - whitener @ directions @ directions.T, colorer
 
 
-def _shared_channels(info: mne.Info, forward: mne.Forward, noise_cov: mne.Covariance) -> list[str]:
+def _shared_channels(
+    info: mne.Info, forward: mne.Forward, noise_cov: mne.Covariance | None
+) -> list[str]:
     """The good channels that all three have, in the order of the data."""
-    bads = {*info["bads"], *noise_cov["bads"]}
+    bads = {*info["bads"], *(() if noise_cov is None else noise_cov["bads"])}
     kinds = {
         name: kind
         for name, kind in zip(info.ch_names, info.get_channel_types(), strict=True)
-        if name not in bads and kind in _SENSORS
+        if name not in bads and kind in SENSORS
     }
-    others = {"forward": set(forward["sol"]["row_names"]), "noise_cov": set(noise_cov.ch_names)}
+    others = {"forward": set(forward["sol"]["row_names"])}
+    if noise_cov is not None:
+        others["noise_cov"] = set(noise_cov.ch_names)
     shared = [name for name in kinds if all(name in known for known in others.values())]
     _refuse_derivations(info, shared or list(kinds))
     # Leaving out a whole kind of channel, such as EEG, is a choice and not a mismatch.
-    used = {kinds[name] for name in shared} or _SENSORS
+    used = {kinds[name] for name in shared} or SENSORS
     gaps = [
         f"{label} lacks {', '.join(missing)}"
         for label, known in others.items()
@@ -103,7 +125,7 @@ def _shared_channels(info: mne.Info, forward: mne.Forward, noise_cov: mne.Covari
             gaps.append(f"{alone[0]} is the only {kind} electrode, so its reference is unknown")
     if not shared:
         raise ValueError(
-            f"no good channel of the data is in both forward and noise_cov: {'; '.join(gaps)}"
+            f"no good channel of the data is in {' and '.join(others)}: {'; '.join(gaps)}"
         )
     if gaps:
         warnings.warn(f"channels of the data are left out: {'; '.join(gaps)}", stacklevel=4)

@@ -24,7 +24,7 @@ def average_references(info: mne.Info) -> list[mne.Projection]:
     It must be kept too: once applied, it has offset its own channels from the others.
     """
     averages = []
-    for members in _electrode_types(info):
+    for members in electrode_types(info):
         names = np.array(info.ch_names)[members].tolist()
         vector = np.full((1, len(names)), len(names) ** -0.5)
         data = {
@@ -52,7 +52,7 @@ def with_noisy_reference(noise_cov: mne.Covariance, info: mne.Info) -> mne.Covar
     if np.count_nonzero(noise_cov.data) > np.count_nonzero(variances):
         return noise_cov
     rows = mne.pick_channels(noise_cov.ch_names, info.ch_names, ordered=True)
-    for members in _electrode_types(info):
+    for members in electrode_types(info):
         own = variances[rows[members]]
         typical = np.median(own)
         lowest = own <= own.min() * (1 + _ROUNDING)
@@ -71,7 +71,7 @@ def subtract_fields(evoked: mne.Evoked, gain: np.ndarray, courses: np.ndarray) -
 
     MNE does not record which reference was applied, so it is inferred from the data.
     """
-    types = _electrode_types(evoked.info)
+    types = electrode_types(evoked.info)
     applied = _vectors([proj for proj in evoked.info["projs"] if proj["active"]], evoked.ch_names)
     directions = _basis(np.vstack([types, applied]))
     residual = evoked.data - gain @ courses
@@ -105,7 +105,7 @@ def _reference_electrodes(data: np.ndarray, electrodes: np.ndarray) -> np.ndarra
     return units[first] + units[second]
 
 
-def _electrode_types(info: mne.Info) -> np.ndarray:
+def electrode_types(info: mne.Info) -> np.ndarray:
     """Which channels belong to each electrode type present, of shape (types, channels)."""
     members = np.array(ELECTRODES)[:, None] == np.array(info.get_channel_types())
     return members[members.any(axis=1)]

@@ -1,0 +1,111 @@
+"""MNE's confidence limits, for dipoles whose positions were fitted to a whole window."""
+
+import numpy as np
+from scipy import stats
+from scipy.spatial import ConvexHull
+
+from jaxsbl.meeg.estimates import Activity
+from jaxsbl.meeg.search import Found
+from jaxsbl.meeg.sources import slopes
+
+_CONFIDENCE = 0.95
+
+
+def confidence_limits(
+    found: Found, which: np.ndarray, activity: Activity, deviations: np.ndarray
+) -> list[dict | None]:
+    """`mne.Dipole.conf` for each source, or None for one that was held to a vertex.
+
+    ``which`` are the sources of ``found`` that ``activity`` has, and ``deviations`` are the prior
+    ones of its time courses.
+    """
+    lead_fields, size = found.state.scene.lead_fields, activity.model.orientations
+    is_movable = lead_fields.is_movable(activity.locations)
+    if not is_movable.any():
+        return [None] * len(which)
+    fields = lead_fields.at(activity.locations, activity.positions) @ activity.whitener.T
+    atoms = fields[:, 0].reshape(len(deviations), -1) * deviations[:, None]
+    posterior = np.linalg.inv(np.eye(len(atoms)) + atoms @ atoms.T) * np.outer(
+        deviations, deviations
+    )
+    filters = activity.by_source(posterior @ fields[:, 0].reshape(len(deviations), -1))
+    positions = _position_covariances(found, len(activity.evoked.times))[which]
+    frames = activity.model.forward["source_nn"].reshape(-1, size, 3)[activity.locations]
+    outward = activity.positions - _head_centre(lead_fields.places)
+
+    limits: list[dict | None] = [None] * len(which)
+    for source in np.flatnonzero(is_movable):
+        own = slice(size * source, size * (source + 1))
+        # A source that is placed too deep must be stronger, so the position's error moves the moment.
+        coupling = (filters[source] @ fields[source, 1:].mT @ activity.courses[own]).T
+        moment = posterior[own, own] + coupling @ positions[source] @ coupling.mT
+        limits[source] = _along_axes(
+            positions[source],
+            frames[source].T @ moment @ frames[source],
+            found.leftover.directions,
+            outward[source],
+            activity.orientations[source],
+        )
+    return limits
+
+
+def _position_covariances(found: Found, samples: float) -> np.ndarray:
+    """Of shape (sources, 3, 3).
+
+    A position is moved by the noise that has its source's time course. That is more than average
+    if both are slow, or if the head model is wrong, so it is measured in the leftover.
+    """
+    state, left, count = found.state, found.leftover, found.state.sources.size
+    information = slopes(state)[1]
+    scales = np.where(information.diagonal() > 0, information.diagonal(), np.inf) ** -0.5
+    scales = np.outer(scales, scales)
+    # The ridge gives a direction that the data does not determine a vast variance, and not none.
+    inverse = np.linalg.inv(information * scales + 1e-10 * np.eye(len(scales))) * scales
+    blocks = np.einsum("sisj->sij", inverse[: 3 * count, : 3 * count].reshape(count, 3, count, 3))
+
+    along = np.sum((left.probes @ state.scene.data @ state.courses.T) ** 2, axis=0)
+    powers = np.bincount(state.owners, np.sum(state.courses**2, axis=1), count)
+    measured = np.bincount(state.owners, along, count) / powers
+    # The log-likelihood is the cost times half the samples. Noise is never better than white.
+    return 2 * blocks * np.maximum(measured, left.level / samples)[:, None, None]
+
+
+def _along_axes(
+    covariance: np.ndarray,
+    moment_covariances: np.ndarray,
+    freedom: float,
+    outward: np.ndarray,
+    orientations: np.ndarray,
+) -> dict[str, np.ndarray]:
+    """The limits of one source at each time, from covariances with ``freedom`` degrees of freedom.
+
+    As in `mne.fit_dipole`, "long" is along the dipole, "depth" is along what is left of the
+    direction ``outward`` from the head's centre, and "trans" is across both.
+    """
+    depth = outward - orientations * (orientations @ outward)[:, None]
+    depth /= np.linalg.norm(depth, axis=1, keepdims=True).clip(np.finfo(float).tiny)
+    trans = np.cross(depth, orientations)
+
+    def limit(matrix: np.ndarray, axes: np.ndarray) -> np.ndarray:
+        deviations = np.sqrt(np.einsum("...i,...ij,...j", axes, matrix, axes))
+        return stats.t.ppf((1 + _CONFIDENCE) / 2, freedom) * deviations
+
+    radius = np.sqrt(3 * stats.f.ppf(_CONFIDENCE, 3, freedom))
+    volume = 4 * np.pi / 3 * radius**3 * np.sqrt(abs(np.linalg.det(covariance)))
+    return {
+        "vol": np.full(len(depth), volume),
+        "depth": limit(covariance, depth),
+        "long": limit(covariance, orientations),
+        "trans": limit(covariance, trans),
+        "qlong": limit(moment_covariances, orientations),
+        "qtrans": limit(moment_covariances, trans),
+    }
+
+
+def _head_centre(places: np.ndarray) -> np.ndarray:
+    """Of the sphere that best fits the outermost vertices. A forward model does not record it."""
+    middle = places.mean(axis=0)
+    # Joggling lets the hull be found even if the vertices lie in a plane.
+    hull = places[ConvexHull(places, qhull_options="QJ").vertices] - middle
+    design = np.column_stack([2 * hull, np.ones(len(hull))])
+    return middle + np.linalg.lstsq(design, np.sum(hull**2, axis=1), rcond=1e-6)[0][:3]
