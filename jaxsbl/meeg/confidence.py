@@ -9,31 +9,50 @@ from jaxsbl.meeg.search import Found
 from jaxsbl.meeg.sources import slopes
 
 _CONFIDENCE = 0.95
+# A source stays on its vertex if that lies within a confidence region of this probability, and the
+# region is at most this share of a cell of the grid. Few sources off the grid come so near a vertex.
+_ON_VERTEX, _OF_A_CELL = 0.999, 0.05
+
+
+def placed(found: Found, samples: float) -> tuple[np.ndarray, np.ndarray]:
+    """The positions to report, and their covariances.
+
+    Simulations put sources on vertices, and expect them back there. That is granted where the data
+    is precise enough to show it, and the covariance is widened by the move.
+    """
+    lead_fields, (locations, positions, _) = found.state.scene.lead_fields, found.state.sources
+    covariances = _position_covariances(found, samples)
+    offsets = (lead_fields.places[locations] - positions)[..., None]
+    limit = stats.chi2.ppf(_ON_VERTEX, 3)
+    volumes = 4 * np.pi / 3 * np.sqrt(abs(np.linalg.det(limit * covariances)))
+    is_precise = volumes < _OF_A_CELL * lead_fields.spacings(locations) ** 3
+    is_near = (offsets.mT @ np.linalg.pinv(covariances) @ offsets).ravel() < limit
+    stays = (is_precise & is_near)[:, None]
+    covariances = covariances + stays[..., None] * offsets * offsets.mT
+    return np.where(stays, lead_fields.places[locations], positions), covariances
 
 
 def confidence_limits(
-    found: Found, which: np.ndarray, activity: Activity, deviations: np.ndarray
+    found: Found, activity: Activity, positions: np.ndarray, deviations: np.ndarray
 ) -> list[dict | None]:
     """`mne.Dipole.conf` for each source, or None for one that was held to a vertex.
 
-    ``which`` are the sources of ``found`` that ``activity`` has, and ``deviations`` are the prior
-    ones of its time courses.
+    ``positions`` are the covariances from `placed`, and ``deviations`` the prior ones of the courses.
     """
     lead_fields, size = found.state.scene.lead_fields, activity.model.orientations
     is_movable = lead_fields.is_movable(activity.locations)
     if not is_movable.any():
-        return [None] * len(which)
+        return [None] * len(positions)
     fields = lead_fields.at(activity.locations, activity.positions) @ activity.whitener.T
     atoms = fields[:, 0].reshape(len(deviations), -1) * deviations[:, None]
     posterior = np.linalg.inv(np.eye(len(atoms)) + atoms @ atoms.T) * np.outer(
         deviations, deviations
     )
     filters = activity.by_source(posterior @ fields[:, 0].reshape(len(deviations), -1))
-    positions = _position_covariances(found, len(activity.evoked.times))[which]
     frames = activity.model.forward["source_nn"].reshape(-1, size, 3)[activity.locations]
     outward = activity.positions - _head_centre(lead_fields.places)
 
-    limits: list[dict | None] = [None] * len(which)
+    limits: list[dict | None] = [None] * len(positions)
     for source in np.flatnonzero(is_movable):
         own = slice(size * source, size * (source + 1))
         # A source that is placed too deep must be stronger, so the position's error moves the moment.
@@ -56,6 +75,8 @@ def _position_covariances(found: Found, samples: float) -> np.ndarray:
     if both are slow, or if the head model is wrong, so it is measured in the leftover.
     """
     state, left, count = found.state, found.leftover, found.state.sources.size
+    if not count:
+        return np.zeros((0, 3, 3))
     information = slopes(state)[1]
     scales = np.where(information.diagonal() > 0, information.diagonal(), np.inf) ** -0.5
     scales = np.outer(scales, scales)

@@ -70,11 +70,14 @@ class LeadFields:
     def is_movable(self, locations: np.ndarray) -> np.ndarray:
         return self._grid_of[locations] >= 0
 
+    def spacings(self, locations: np.ndarray) -> np.ndarray:
+        """Of the grid that each is on, or infinity."""
+        return np.array([*(grid.spacing for grid in self._grids), np.inf])[self._grid_of[locations]]
+
     def is_at_boundary(self, locations: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Which sources have left their grid as far as they may."""
-        spacings = np.array([*(grid.spacing for grid in self._grids), np.inf])
         offsets = np.linalg.norm(positions - self.places[locations], axis=1)
-        return offsets > (1 - _ALIKE) * _REACH * spacings[self._grid_of[locations]]
+        return offsets > (1 - _ALIKE) * _REACH * self.spacings(locations)
 
     def gaps(self, locations: np.ndarray) -> np.ndarray:
         """The typical distance from each to the vertices around it."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsbl.estimation.result import Fit
 from jaxsbl.meeg.checks import plain_array, warn_of_set_aside
-from jaxsbl.meeg.confidence import confidence_limits
+from jaxsbl.meeg.confidence import confidence_limits, placed
 from jaxsbl.meeg.estimates import Activity
 from jaxsbl.meeg.model import HeadModel, given_whitener, head_model
 from jaxsbl.meeg.recordings import Measured, measure
@@ -142,7 +142,8 @@ def _learned(
     found = find_sources(model, measured, noise_cov, rank)
     warn_of_set_aside(model.names, found.set_aside, stacklevel=3)
     order = np.argsort(found.state.sources.locations, kind="stable")
-    locations, positions, _ = found.state.sources.take(order)
+    locations = found.state.sources.locations[order]
+    positions, covariances = (x[order] for x in placed(found, measured.samples))
     fields = found.state.scene.lead_fields.at(locations, positions)[:, 0]
     gain, weights = fields.reshape(-1, len(model.names)).T, model.weights[model.columns(locations)]
 
@@ -163,4 +164,4 @@ def _learned(
     noise, log_det = found.noise_model.report(found.noise), found.noise_model.log_det(found.noise)
     fit = replace(fit, gamma=gamma.ravel(), noise=noise, cost=fit.cost + log_det)
     deviations = weights[columns] * np.sqrt(active.gamma)
-    return _Image(activity, fit, confidence_limits(found, order[kept], activity, deviations))
+    return _Image(activity, fit, confidence_limits(found, activity, covariances[kept], deviations))

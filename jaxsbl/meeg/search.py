@@ -28,7 +28,10 @@ _MOST_ARTEFACTS = 5
 _FIRST_BACKGROUND = 0.3
 # A source with the time course of a clear source needs only this share of the gain, since chance
 # has had no time course to choose. A clear source has this many times the gain that it needs.
-_COHERENT, _CLEAR = 0.55, 2
+_COHERENT, _CLEAR = 0.55, 4
+# Each other source that is not clear may be a peak of the noise, without which the leftover looks
+# too even. It raises the gain that is needed by this share.
+_DOUBTFUL = 0.12
 
 
 class Found(NamedTuple):
@@ -138,10 +141,13 @@ def _pruned(state: State, most_samples: float) -> tuple[State, Leftover]:
         left = leftover(state, most_samples)
         others = [state.without(source) for source in range(state.sources.size)]
         gains = np.array([other.cost for other in others]) - state.cost
+        is_doubtful = gains < _CLEAR * left.least_gain
         for source in np.argsort(gains):
-            is_clear = gains > max(gains[source], _CLEAR * left.least_gain)
+            is_clear = ~is_doubtful & (gains > gains[source])
             needed = left.least_gain * (1 - (1 - _COHERENT) * state.coherence(source, is_clear))
+            needed *= 1 + _DOUBTFUL * np.count_nonzero(np.delete(is_doubtful, source))
             without = refit(others[source], left.turning_ratio, max(left.tol, gains[source] / 1000))
+            if DEBUG and worth(state, source, without) < 1.5*needed: print('  try',np.round(1e3*state.sources.positions[source]),'loo %.2f refit %.2f worth %.2f need %.2f thr %.2f'%(gains[source],without.cost-state.cost,worth(state,source,without),needed,left.least_gain))
             if worth(state, source, without) < needed:
                 state = without
                 break

@@ -97,9 +97,10 @@ def worth(state: State, source: int, without: State) -> float:
     time course. ``without`` is the best fit of the other sources alone.
     """
     saved = without.cost - state.cost
-    if saved <= 0 or not without.owners.size:
+    is_other = state.owners != source
+    if saved <= 0 or not is_other.any():
         return saved
-    lead_fields, others = state.scene.lead_fields, without.sources.take(without.owners)
+    lead_fields, others = state.scene.lead_fields, state.sources.take(state.owners[is_other])
     is_movable = lead_fields.is_movable(others.locations)
     reach = np.maximum(_PATCH_METRES, 2 * lead_fields.gaps(others.locations) * ~is_movable)
     distances = np.linalg.norm(others.positions - state.sources.positions[source], axis=1)
@@ -108,6 +109,6 @@ def worth(state: State, source: int, without: State) -> float:
 
     _, strengths, courses = np.linalg.svd(without.residual - state.residual, full_matrices=False)
     course = strengths[0] * courses[0]
-    mixture = lsq_linear(without.courses.T, course, (-allowed, allowed), "bvls")
+    mixture = lsq_linear(state.courses[is_other].T, course, (-allowed, allowed), "bvls")
     excused = course @ course - mixture.fun @ mixture.fun
     return saved * (1 - excused / np.sum(strengths**2))
