@@ -12,6 +12,7 @@ floor is learned for each channel. The levels maximise the likelihood, by Fisher
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 
@@ -79,6 +80,11 @@ class NoiseModel:
         # A diagonal covariance is the floor's own shape, and needs no term beside it.
         self.covariance = covariance if is_full else np.zeros_like(self.backgrounds[0])
         self.groups = sensors.groups if is_full else sensors.groups[:0]
+
+    @property
+    def full_covariance(self) -> np.ndarray:
+        """The user's covariance in the data's own units, or zeros if it is diagonal or absent."""
+        return self.covariance * np.outer(self.sensors.scales, self.sensors.scales)
 
     def first_guess(self) -> Noise:
         covariance, size = self.sensors.covariance, len(self.basis)
@@ -213,9 +219,10 @@ class NoiseModel:
         limit = _CONTRADICTS if len(self.groups) else _CONTRADICTS_UNMEASURED
         for _ in range(self.basis.shape[1] // 5):
             ratios, variances, samples = self._ratios(precision, held.root)
-            relative = self._against_type(ratios) * (excess == 0)
+            # The median of a power of few samples is below its mean, and as precise as a third of them.
+            relative = self._against_type(ratios) * stats.chi2.median(samples) / samples * (excess == 0)
             worst = np.argmax(relative)
-            if relative[worst] < max(chance_ratio(samples, len(ratios), len(ratios)), 2):
+            if relative[worst] < max(chance_ratio(samples, samples * len(ratios) / 3, len(ratios)), 2):
                 break
             excess[worst] = max(ratios[worst] - 1, ratios[worst] / 2) * variances[worst]
             is_bad[worst] = (

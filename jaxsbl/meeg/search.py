@@ -16,7 +16,7 @@ from jaxsbl.meeg.model import HeadModel
 from jaxsbl.meeg.noise import Noise, NoiseModel
 from jaxsbl.meeg.recordings import Measured, shortened
 from jaxsbl.meeg.sensors import describe_sensors
-from jaxsbl.meeg.significance import Leftover, leftover, worth
+from jaxsbl.meeg.significance import Counts, Leftover, baseline_excess, leftover, worth
 from jaxsbl.meeg.sources import Scene, State, no_sources, refit, reoriented, with_best_source
 from jaxsbl.meeg.spectrum import frequency_weights
 
@@ -53,20 +53,19 @@ def find_sources(
 ) -> Found:
     """The significant sources, and the noise that they leave."""
     lead_fields, sensors = LeadFields(head), describe_sensors(head.info, measured, noise_cov, rank)
-    # An error of the covariance raises chance peaks just as one of the data's second moment does.
-    most_samples = 1 / max(1 / measured.samples + 1 / sensors.nfree, np.finfo(float).eps)
+    counts = Counts(measured.samples, sensors.nfree)
     artefacts: list[Artefact] = []
     data = measured.root
     while True:
         weighted = shortened(data)
-        model = NoiseModel(sensors, lead_fields.scanned_gain, weighted, most_samples)
-        noise, state = _start(lead_fields, model, weighted, most_samples)
+        model = NoiseModel(sensors, lead_fields.scanned_gain, weighted, counts.most)
+        noise, state = _start(lead_fields, model, weighted, counts)
         artefact = strongest_artefact(state.with_data(data))
         if artefact is None or len(artefacts) == _MOST_ARTEFACTS:
             break
         artefacts, data = [*artefacts, artefact], artefact.weighted(data)
 
-    left = leftover(state, most_samples)
+    left = leftover(state, counts)
     transform = dct(data, norm="ortho") if measured.is_in_order else None
     for done in range(1, _MOST_ROUNDS + 1):
         if transform is not None and done < _USUAL_ROUNDS:
@@ -76,9 +75,9 @@ def find_sources(
         noise = model.learn(noise, weighted, _atoms(state))
         before = state.sources.size
         state = Scene(lead_fields, model.whitener(noise), weighted).state(state.sources)
-        left = leftover(state, most_samples)
+        left = leftover(state, counts)
         state = _grown(refit(state, left.turning_ratio, left.tol), left)
-        state, left = _pruned(state, most_samples)
+        state, left = _pruned(state, counts, model.full_covariance)
         if DEBUG:
             show(state, left, noise)
         change = state.sources.size - before
@@ -93,19 +92,19 @@ def find_sources(
             each.pattern(measured.root, _atoms(as_given), as_given, left) for each in artefacts
         ]
         sensors = sensors.without(np.transpose(patterns))
-        model = NoiseModel(sensors, lead_fields.scanned_gain, root, most_samples)
+        model = NoiseModel(sensors, lead_fields.scanned_gain, root, counts.most)
     return Found(state, left, model, model.learn(noise, root, _atoms(as_given)))
 
 
 def _start(
-    lead_fields: LeadFields, model: NoiseModel, root: np.ndarray, samples: float
+    lead_fields: LeadFields, model: NoiseModel, root: np.ndarray, counts: Counts
 ) -> tuple[Noise, State]:
     """The noise as if there were no sources, and every source that might be one."""
     noise = model.learn(model.first_guess(), root, root[:, :0])
     scene = Scene(lead_fields, model.whitener(noise.with_background(_FIRST_BACKGROUND)), root)
     state = scene.state(no_sources(lead_fields.model.orientations))
     # The sources are still in the leftover, so its own level and samples would hide them.
-    hopeful = leftover(state, samples)._replace(level=1, samples=min(samples, len(root)))
+    hopeful = leftover(state, counts)._replace(level=1, samples=min(counts.most, len(root)))
     return noise, _grown(state, hopeful)
 
 
@@ -135,16 +134,17 @@ def _grown(state: State, left: Leftover) -> State:
     return state
 
 
-def _pruned(state: State, most_samples: float) -> tuple[State, Leftover]:
+def _pruned(state: State, counts: Counts, covariance: np.ndarray) -> tuple[State, Leftover]:
     """Drop sources one at a time, weakest first, until all are significant."""
     while True:
-        left = leftover(state, most_samples)
+        left = leftover(state, counts)
         others = [state.without(source) for source in range(state.sources.size)]
         gains = np.array([other.cost for other in others]) - state.cost
         is_doubtful = gains < _CLEAR * left.least_gain
         for source in np.argsort(gains):
             is_clear = ~is_doubtful & (gains > gains[source])
-            needed = left.least_gain * (1 - (1 - _COHERENT) * state.coherence(source, is_clear))
+            needed = left.with_excess(baseline_excess(state, source, left, covariance)).least_gain
+            needed *= (1 - (1 - _COHERENT) * state.coherence(source, is_clear))
             needed *= 1 + _DOUBTFUL * np.count_nonzero(np.delete(is_doubtful, source))
             without = refit(others[source], left.turning_ratio, max(left.tol, gains[source] / 1000))
             if DEBUG and worth(state, source, without) < 1.5*needed: print('  try',np.round(1e3*state.sources.positions[source]),'loo %.2f refit %.2f worth %.2f need %.2f thr %.2f'%(gains[source],without.cost-state.cost,worth(state,source,without),needed,left.least_gain))

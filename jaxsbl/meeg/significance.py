@@ -12,6 +12,10 @@ _FALSE_ALARMS = 0.02
 # Lead fields that span d directions offer chance about this times d² independent dipoles. The
 # factor was measured on noise alone, with 32 to 306 channels.
 _DIPOLES = 30
+# Whitening by an estimated covariance favours the directions in which it is too low, so its errors
+# are those of this many times fewer samples. That too was measured on noise alone. Below the least
+# freedom, the learned floor has replaced the covariance.
+_NFREE_DISCOUNT, _LEAST_FREEDOM = 3, 8
 # Few orientations are open to a source that is there already.
 _TURNS = 10
 # The part of a source's field that a wrong head model may leave for any other source to fit.
@@ -20,6 +24,18 @@ _HEAD_ERROR = 0.05
 # it is held to vertices whose positions and normals are not its own.
 _PATCH_ERROR, _VERTEX_ERROR = 0.25, 0.7
 _PATCH_METRES = 0.015
+
+
+class Counts(NamedTuple):
+    """The samples of the data, and those behind the noise covariance. Either may be infinite."""
+
+    samples: float
+    nfree: float
+
+    @property
+    def most(self) -> float:
+        """The samples that the data is worth at best, since errors of the covariance add to its own."""
+        return 1 / max(1 / self.samples + 1 / self.nfree, float(np.finfo(np.float32).eps))
 
 
 def effective_samples(errors: np.ndarray, expected: np.ndarray, most: float) -> float:
@@ -34,12 +50,12 @@ def effective_samples(errors: np.ndarray, expected: np.ndarray, most: float) -> 
         return max(most, 1)
     observed, expected = observed / np.trace(observed), expected / np.trace(expected)
     distance = np.sum((observed - expected) ** 2) / (1 + np.sum(expected**2))
-    return max(1 / max(distance, 1 / most, np.finfo(np.float32).eps), 1)
+    return max(1 / max(distance, 1 / most), 1)
 
 
-def chance_ratio(samples: float, directions: float, tests: float) -> float:
-    """The ratio of one direction's power to that of the others which noise seldom reaches."""
-    return float(stats.f.isf(_FALSE_ALARMS / tests, samples, samples * directions))
+def chance_ratio(samples: float, reference: float, tests: float) -> float:
+    """The ratio of two powers, of so many samples each, that noise seldom gives in any test."""
+    return float(stats.f.isf(_FALSE_ALARMS / tests, samples, reference))
 
 
 class Leftover(NamedTuple):
@@ -55,11 +71,16 @@ class Leftover(NamedTuple):
     """Likewise of samples."""
     dipoles: float
     """The number of independent sources that chance can choose from."""
+    nfree: float
+    """The samples behind the noise covariance."""
 
     @property
     def least_gain(self) -> float:
         """The cost that a significant source saves."""
         return float(gain_of(self._ratio(self.dipoles)))
+
+    def with_excess(self, excess: float) -> "Leftover":
+        return self._replace(level=max(self.level, 1) * excess)
 
     @property
     def turning_ratio(self) -> float:
@@ -72,10 +93,11 @@ class Leftover(NamedTuple):
         return 0.25 / self.samples
 
     def _ratio(self, tests: float) -> float:
-        return max(self.level, 1) * chance_ratio(self.samples, self.directions, tests)
+        reference = 1 / (1 / (self.samples * self.directions) + _NFREE_DISCOUNT / self.nfree)
+        return max(self.level, 1) * chance_ratio(self.samples, max(reference, _LEAST_FREEDOM), tests)
 
 
-def leftover(state: State, most_samples: float) -> Leftover:
+def leftover(state: State, counts: Counts) -> Leftover:
     scene = state.scene
     # The fit has matched the data along the atoms, so those directions would flatter it.
     probes = scene.sensitivity - scene.sensitivity @ state.axes @ state.axes.T
@@ -86,18 +108,33 @@ def leftover(state: State, most_samples: float) -> Leftover:
     dipoles = min(_DIPOLES * directions**2, _TURNS ** (is_free.shape[1] > 1) * is_free.sum())
     if scene.lead_fields.is_movable(scene.lead_fields.allowed).any():
         dipoles = _DIPOLES * directions**2
-    samples = effective_samples(errors, expected, most_samples)
-    return Leftover(probes, float(np.sum(errors**2)), directions, samples, max(dipoles, 1))
+    samples = effective_samples(errors, expected, counts.most)
+    return Leftover(probes, float(np.sum(errors**2)), directions, samples, max(dipoles, 1), counts.nfree)
+
+
+def baseline_excess(state: State, source: int, left: Leftover, covariance: np.ndarray) -> float:
+    """How much more noise the user's covariance has along a source than along the average one.
+
+    Shrinking a covariance flattens the sources that were active in the baseline too, such as the
+    eyes. They would then stand out in every window.
+    """
+    filters = state.without(source).power_of(-1, state.atoms[:, state.owners == source]).T
+    own, average = (
+        np.sum(rows @ covariance * rows)
+        for rows in (x @ state.scene.whitener for x in (filters / np.linalg.norm(filters), left.probes))
+    )
+    return max(float(own / average), 1) if average > 0 else 1
 
 
 def worth(state: State, source: int, without: State) -> float:
-    """The cost that a source saves, beyond what errors in the others' lead fields could explain.
+    """The cost that a source saves, beyond what errors in stronger ones' lead fields could explain.
 
     Such an error leaves a part of a source's field unexplained, and that part has the source's own
     time course. ``without`` is the best fit of the other sources alone.
     """
     saved = without.cost - state.cost
-    is_other = state.owners != source
+    powers = np.bincount(state.owners, np.sum(state.courses**2, axis=1))
+    is_other = powers[state.owners] > powers[source]
     if saved <= 0 or not is_other.any():
         return saved
     lead_fields, others = state.scene.lead_fields, state.sources.take(state.owners[is_other])
