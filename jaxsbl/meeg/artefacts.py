@@ -1,8 +1,8 @@
 """Strong patterns that no source explains, such as blinks.
 
-An artefact is noise with a time course of its own. The search gives that time course a lower weight,
-and does not remove it, because a real source may share it. Once the sources are known, what they
-leave along it is the artefact's pattern, which is projected out as a signal-space projector is.
+An artefact is noise with a time course of its own. The search gives that time course a lower
+weight, and does not remove it, because a real source may share it. Once the sources are known, what
+they leave along it is the artefact's pattern, which is removed as by a signal-space projector.
 """
 
 from typing import NamedTuple
@@ -21,6 +21,10 @@ _LEAST_SAMPLES = 4
 _UNEXPLAINED = 0.25
 # A pattern is a source's if one dipole explains this share of it.
 _DIPOLAR = 0.85
+# A source whose time course is weighted down keeps this many times the power of the noise.
+_KEPT = 100
+# An overwhelming artefact has a weight below the first, and an unexplained share above the second.
+_FAINT, _ALONE = 0.15, 0.8
 
 
 class Artefact(NamedTuple):
@@ -28,6 +32,9 @@ class Artefact(NamedTuple):
     """Of unit norm, with an entry for each column of the data."""
     weight: float
     """The factor that makes it as weak as the noise."""
+    is_overwhelming: bool
+    """Whether it hides the sources. Their fields then leak into its time course, so its pattern
+    must be removed before the search."""
 
     def weighted(self, data: np.ndarray) -> np.ndarray:
         return data - (1 - self.weight) * np.outer(data @ self.course, self.course)
@@ -65,16 +72,31 @@ def strongest_artefact(state: State) -> Artefact | None:
     dipoles = np.concatenate([scene.scanned.fields, visible(state.fields[:, 0]).fields])
     for index in range(count):
         typical = np.average(seen[count:], weights=strengths[count:] ** 2)
-        if (
-            seen[index] > _OUTSTANDING * typical
-            and strengths[index] ** 2 > _UNEXPLAINED * np.sum((scene.data @ courses[index]) ** 2)
-            and np.sum((dipoles @ patterns[:, index]) ** 2, axis=1).max() < _DIPOLAR
-        ):
-            return Artefact(courses[index], np.sqrt(typical / seen[index]))
+        unexplained = strengths[index] ** 2 / np.sum((scene.data @ courses[index]) ** 2)
+        dipolarity = np.sum((dipoles @ patterns[:, index]) ** 2, axis=1).max()
+        is_strong = seen[index] > _OUTSTANDING * typical
+        if is_strong and unexplained > _UNEXPLAINED and dipolarity < _DIPOLAR:
+            weight = np.sqrt(typical / seen[index])
+            return Artefact(courses[index], weight, weight < _FAINT and unexplained > _ALONE)
     return None
 
 
-def _outstanding(powers: np.ndarray, rank: int) -> int:
+def without_misfit(state: State, left: Leftover, data: np.ndarray) -> np.ndarray:
+    """The data, with less weight on time courses along which the sources leave far too much.
+
+    What a strong source leaves, if its lead field is a little wrong, would otherwise set the
+    threshold for sources that have nothing in common with it.
+    """
+    whitened = state.scene.whitener @ data
+    _, strengths, courses = np.linalg.svd(left.probes @ whitened, full_matrices=False)
+    count = _outstanding(strengths**2, left.directions)
+    powers, rest, courses = strengths[:count] ** 2, strengths[count:] ** 2, courses[:count]
+    signals = np.sum((whitened @ courses.T) ** 2, axis=0)
+    squares = np.maximum(rest.max(initial=0) / powers, _KEPT * rest.sum() / signals).clip(max=1)
+    return data - data @ courses.T * (1 - np.sqrt(squares)) @ courses
+
+
+def _outstanding(powers: np.ndarray, rank: float) -> int:
     """How many of some principal components are far above the edge of the noise that follows."""
     for count in range(min(_MOST, len(powers) - 1), 0, -1):
         rest = powers[count:]

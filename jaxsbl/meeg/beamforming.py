@@ -16,10 +16,8 @@ from jaxsbl.meeg.model import HeadModel, given_whitener, head_model
 from jaxsbl.meeg.recordings import Measured, measure, shortened
 from jaxsbl.meeg.references import electrode_types
 from jaxsbl.meeg.search import find_sources
-from jaxsbl.meeg.variances import check_alpha, fit_variances, support
+from jaxsbl.meeg.variances import check_alpha, fit_variances, padded_sources, support
 from jaxsbl.solvers.newton import Newton
-
-GRID = False
 
 
 class _Designed(NamedTuple):
@@ -171,7 +169,10 @@ def _design(
     whitener = found.noise_model.whitener(found.noise)
     dictionary, root = model.dictionary(whitener), whitener @ shortened(measured.root)
     data = root * np.sqrt(root.shape[1])
-    part = dictionary if GRID else dictionary[:, model.columns(found.state.sources.locations)]
+    # Σ gets each source at its nearest vertex. At its refined position, or shared among several
+    # vertices as in a fit of the whole grid, it would be interference to that vertex's own filter.
+    columns = model.columns(np.unique(found.state.sources.locations))
+    part = padded_sources(dictionary[:, columns], model.orientations)
     fit = fit_variances(part, data, 1.0, model.orientations, Newton(), stacklevel=5)
     covariance = support(part, fit, model.orientations).covariance
     fields = dictionary.T.reshape(-1, model.orientations, len(whitener))

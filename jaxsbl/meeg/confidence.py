@@ -5,8 +5,8 @@ from scipy import stats
 from scipy.spatial import ConvexHull
 
 from jaxsbl.meeg.estimates import Activity
+from jaxsbl.meeg.refinement import slopes
 from jaxsbl.meeg.search import Found
-from jaxsbl.meeg.sources import slopes
 
 _CONFIDENCE = 0.95
 # A source stays on its vertex if that lies within a confidence region of this probability, and the
@@ -88,7 +88,11 @@ def _position_covariances(found: Found, samples: float) -> np.ndarray:
     powers = np.bincount(state.owners, np.sum(state.courses**2, axis=1), count)
     measured = np.bincount(state.owners, along, count) / powers
     # The log-likelihood is the cost times half the samples. Noise is never better than white.
-    return 2 * blocks * np.maximum(measured, left.level / samples)[:, None, None]
+    covariances = 2 * blocks * np.maximum(measured, left.level / samples)[:, None, None]
+    # However little the data says, the source is in the head.
+    extent = np.sum(np.ptp(state.scene.lead_fields.places, axis=0) ** 2)
+    variances, axes = np.linalg.eigh(covariances)
+    return axes * variances.clip(0, extent)[:, None] @ axes.mT
 
 
 def _along_axes(

@@ -79,10 +79,6 @@ class LeadFields:
         offsets = np.linalg.norm(positions - self.places[locations], axis=1)
         return offsets > (1 - _ALIKE) * _REACH * self.spacings(locations)
 
-    def gaps(self, locations: np.ndarray) -> np.ndarray:
-        """The typical distance from each to the vertices around it."""
-        return self._tree.query(self.places[locations], [min(4, self._tree.n)])[0][:, 0]
-
     def neighbours(self, location: int) -> np.ndarray:
         return self.allowed[_nearest(self._tree, self.places[location], _NEIGHBOURS)]
 

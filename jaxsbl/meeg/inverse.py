@@ -13,11 +13,8 @@ from jaxsbl.meeg.estimates import Activity
 from jaxsbl.meeg.model import HeadModel, given_whitener, head_model
 from jaxsbl.meeg.recordings import Measured, measure
 from jaxsbl.meeg.search import find_sources
-from jaxsbl.meeg.variances import check_alpha, fit_variances, support
+from jaxsbl.meeg.variances import check_alpha, fit_variances, padded_sources, support
 from jaxsbl.solvers.newton import Newton
-
-# The found sources are padded to a multiple of this, so that most fits share one compiled program.
-_SLOTS = 16
 
 
 class _Image(NamedTuple):
@@ -149,8 +146,7 @@ def _learned(
 
     whitener = found.noise_model.whitener(found.noise)
     data = whitener @ evoked.get_data(model.names)
-    spare = model.orientations * (-len(locations) % _SLOTS if len(locations) else _SLOTS)
-    dictionary = np.pad(whitener @ gain * weights, [(0, 0), (0, spare)])
+    dictionary = padded_sources(whitener @ gain * weights, model.orientations)
     fit = fit_variances(dictionary, data, 1.0, size, solver, stacklevel=4)
     active = support(dictionary, fit, model.orientations)
     kept, columns = active.locations, model.columns(active.locations)

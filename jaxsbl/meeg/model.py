@@ -50,11 +50,7 @@ class HeadModel(NamedTuple):
 
     def dictionary(self, whitener: np.ndarray) -> np.ndarray:
         """Every lead field, whitened and weighted."""
-        # Spreading the whitener over all the forward model's rows spares a copy of its matrix.
-        matrix = self.forward["sol"]["data"]
-        spread = np.zeros((len(whitener), len(matrix)))
-        spread[:, self.rows] = whitener
-        whitened = spread @ matrix
+        whitened = whitener @ self.gain()
         whitened *= self.weights
         return whitened
 
@@ -65,8 +61,7 @@ def head_model(
     """Match the three by channel name, and orient the sources. None of them is modified."""
     if not isinstance(forward, mne.Forward):
         raise ValueError(f"forward must be an mne.Forward, not {type(forward).__name__}")
-    if not np.isfinite(plain_array(forward["sol"]["data"], "forward").sum()):
-        raise ValueError("forward must be finite")
+    gain = plain_array(forward["sol"]["data"], "forward")
     if noise_cov is not None:
         if not isinstance(noise_cov, mne.Covariance):
             raise ValueError(f"noise_cov must be an mne.Covariance, not {type(noise_cov).__name__}")
@@ -80,6 +75,8 @@ def head_model(
     info = mne.pick_info(info, mne.pick_channels(info.ch_names, names, ordered=True))
     info["projs"].extend(average_references(info))  # pick_info has made a copy.
     rows = mne.pick_channels(forward["sol"]["row_names"], names, ordered=True)
+    if not np.isfinite(gain.sum(axis=1)[rows]).all():
+        raise ValueError("forward must be finite on the good channels")
     forward, weights = _orient(forward, loose)
     return HeadModel(forward, info, rows, weights)
 

@@ -32,6 +32,10 @@ _CONTRADICTS, _CONTRADICTS_UNMEASURED = 20, 60
 _CALIBRATION = 0.05
 # The background has a level for the deeper half of the source space, and one for the shallower.
 _DEPTHS = 2
+# A channel gets an excess only with this many times its type's error, and only if less than this
+# share of the other channels' errors has the same time course.
+_NOISY, _SHARED = 2, 0.3
+_CROWDED = 0.9
 _MOST_STEPS, _MOST_HALVINGS, _TOL = 12, 4, 0.2
 
 
@@ -59,6 +63,19 @@ class _Held(NamedTuple):
     """Of the data's second moment."""
     signal: np.ndarray
     """The covariance that the sources add."""
+
+
+class _Errors(NamedTuple):
+    """What is left of each channel when the others predict it."""
+
+    courses: np.ndarray
+    """In units of the deviation that the model expects."""
+    ratios: np.ndarray
+    """Their powers."""
+    variances: np.ndarray
+    """Those that the model expects."""
+    samples: float
+    """The number of independent samples that they are worth."""
 
 
 class NoiseModel:
@@ -115,6 +132,11 @@ class NoiseModel:
             given + np.diag(diagonal) + np.tensordot(noise.levels[-_DEPTHS:], self.backgrounds, 1)
         )
 
+    def is_crowded(self, noise: Noise) -> bool:
+        """Whether the background so outweighs the user's covariance that it must hold sources."""
+        share = noise.levels[-_DEPTHS:].sum() / np.mean(self.matrix(noise).diagonal())
+        return self.sensors.covariance is not None and share > _CROWDED
+
     def report(self, noise: Noise) -> np.ndarray:
         """Each type's level as a multiple of the covariance or, without one, each variance."""
         sensors = self.sensors
@@ -155,7 +177,7 @@ class NoiseModel:
         precision, cost = self._evaluate(noise, held)
         for _ in range(_MOST_STEPS):
             step, saving = self._scoring_step(noise, precision, held.root)
-            if saving < _TOL:
+            if saving < min(_TOL, 10 / self.samples):
                 break
             for halvings in range(_MOST_HALVINGS):
                 trial = noise._replace(levels=noise.levels + step / 2**halvings)
@@ -198,43 +220,42 @@ class NoiseModel:
         step = lowest + scales * nnls(factor.T, target)[0]
         return step, descent @ step - step @ information @ step / 2
 
-    def _ratios(
-        self, precision: np.ndarray, root: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, float]:
-        """Each channel's error when the others predict it, and what that error should be.
-
-        The first is the error's power over the second. The third result is the number of
-        independent samples that the errors are worth.
-        """
+    def _errors(self, precision: np.ndarray, root: np.ndarray) -> _Errors:
         diagonal = precision.diagonal()
         variances = 1 / np.where(diagonal > 1e-12 * diagonal.max(), diagonal, np.inf)
         errors = precision @ root * np.sqrt(variances)[:, None]
         expected = precision * np.sqrt(np.outer(variances, variances))
         samples = effective_samples(errors, expected, self.samples)
-        return np.sum(errors**2, axis=1), variances, samples
+        return _Errors(errors, np.sum(errors**2, axis=1), variances, samples)
 
     def _with_excess(self, noise: Noise, precision: np.ndarray, held: _Held) -> Noise:
         """Find the noisy channels, worst first, since each makes its neighbours look noisy too."""
         excess, is_bad = np.zeros_like(noise.excess), np.zeros_like(noise.is_bad)
         limit = _CONTRADICTS if len(self.groups) else _CONTRADICTS_UNMEASURED
+        errors = self._errors(precision, held.root)
         for _ in range(self.basis.shape[1] // 5):
-            ratios, variances, samples = self._ratios(precision, held.root)
-            # The median of a power of few samples is below its mean, and as precise as a third of them.
-            relative = self._against_type(ratios) * stats.chi2.median(samples) / samples * (excess == 0)
-            worst = np.argmax(relative)
-            if relative[worst] < max(chance_ratio(samples, samples * len(ratios) / 3, len(ratios)), 2):
+            ratios, samples = errors.ratios, errors.samples
+            # The median of a few samples' power is below its mean, and worth a third of them.
+            relative = self._against_type(ratios) * stats.chi2.median(samples) / samples
+            worst = np.argmax(relative * (excess == 0))
+            chance = chance_ratio(samples, samples * len(ratios) / 3, len(ratios))
+            if relative[worst] < max(chance, _NOISY):
                 break
-            excess[worst] = max(ratios[worst] - 1, ratios[worst] / 2) * variances[worst]
-            is_bad[worst] = (
-                relative[worst] > limit and excess[worst] > _CALIBRATION * held.signal[worst, worst]
-            )
-            column = precision[worst]
-            precision = precision - np.outer(column, column) / (1 / excess[worst] + column[worst])
+            added = max(ratios[worst] - 1, ratios[worst] / 2) * errors.variances[worst]
+            column, course = precision[worst], errors.courses[worst]
+            precision = precision - np.outer(column, column) / (1 / added + column[worst])
+            errors = self._errors(precision, held.root)
+            # An error that the other channels still share is an artefact's, not this channel's.
+            shared = np.sum((errors.courses @ course) ** 2) / ratios[worst]
+            if shared > max(_SHARED, 4 / self.samples) * max(errors.ratios.sum(), ratios[worst]):
+                break
+            excess[worst] = added
+            is_bad[worst] = relative[worst] > limit and added > _CALIBRATION * held.signal[worst, worst]
         return noise._replace(excess=excess, is_bad=is_bad)
 
     def _with_own_floors(self, noise: Noise, held: _Held) -> Noise:
         """One step of MacKay's rule in each channel's floor, under a prior whose centre is 1."""
-        ratios, variances, samples = self._ratios(self._evaluate(noise, held)[0], held.root)
+        _, ratios, variances, samples = self._errors(self._evaluate(noise, held)[0], held.root)
         # The share of a channel's error that is its own noise is all that tells of that noise.
         floors = noise.levels[len(self.groups) : -_DEPTHS] @ self.sensors.types * noise.floor
         weights = samples * floors / np.where(variances > 0, variances, np.inf)

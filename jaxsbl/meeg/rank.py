@@ -28,6 +28,8 @@ def null_directions(matrix: np.ndarray, samples: float, projected: int) -> np.nd
     """
     values, vectors = np.linalg.eigh(matrix)
     size = len(values)
+    if values[-1] <= 0:
+        return vectors[:, :0]
     rounding = _STORED * size**0.5 * matrix.diagonal().max()
     # Rounding scatters the zero eigenvalues to both sides, so the negative ones show their size.
     floored = np.maximum(values, max(-values[0], size * np.finfo(float).eps * values[-1]))

@@ -4,21 +4,26 @@ It starts from too many sources and too low a noise. The other way round, the no
 weaker sources, and so raise the threshold that they must pass.
 """
 
+import warnings
 from typing import Any, NamedTuple
 
 import mne
 import numpy as np
 from scipy.fft import dct
 
-from jaxsbl.meeg.artefacts import Artefact, strongest_artefact
+from jaxsbl.meeg.artefacts import Artefact, strongest_artefact, without_misfit
 from jaxsbl.meeg.fields import LeadFields
 from jaxsbl.meeg.model import HeadModel
 from jaxsbl.meeg.noise import Noise, NoiseModel
 from jaxsbl.meeg.recordings import Measured, shortened
+from jaxsbl.meeg.refinement import correlated, refit, reoriented, with_best_source
 from jaxsbl.meeg.sensors import describe_sensors
 from jaxsbl.meeg.significance import Counts, Leftover, baseline_excess, leftover, worth
-from jaxsbl.meeg.sources import Scene, State, no_sources, refit, reoriented, with_best_source
+from jaxsbl.meeg.sources import Scene, Sources, State, gain_of, no_sources
 from jaxsbl.meeg.spectrum import frequency_weights
+from jaxsbl.meeg.variances import fit_variances
+from jaxsbl.model.status import ConvergenceWarning
+from jaxsbl.solvers.newton import Newton
 
 _ADDED_AT_ONCE = 8
 # The rounds after which only more sources are a reason to go on, and after which nothing is.
@@ -63,14 +68,18 @@ def find_sources(
         artefact = strongest_artefact(state.with_data(data))
         if artefact is None or len(artefacts) == _MOST_ARTEFACTS:
             break
+        if artefact.is_overwhelming:
+            sensors = sensors.without(data @ artefact.course[:, None])
         artefacts, data = [*artefacts, artefact], artefact.weighted(data)
 
     left = leftover(state, counts)
-    transform = dct(data, norm="ortho") if measured.is_in_order else None
     for done in range(1, _MOST_ROUNDS + 1):
-        if transform is not None and done < _USUAL_ROUNDS:
-            weights = frequency_weights(left.probes @ state.scene.whitener @ transform)
-            weighted = shortened(transform * weights)
+        if done < _USUAL_ROUNDS:
+            weighted = without_misfit(state, left, data)
+            if measured.is_in_order:
+                weighted = dct(weighted, norm="ortho")
+                weighted *= frequency_weights(left.probes @ state.scene.whitener @ weighted)
+            weighted = shortened(weighted)
             state = reoriented(state.with_data(weighted), left.turning_ratio)
         noise = model.learn(noise, weighted, _atoms(state))
         before = state.sources.size
@@ -78,22 +87,21 @@ def find_sources(
         left = leftover(state, counts)
         state = _grown(refit(state, left.turning_ratio, left.tol), left)
         state, left = _pruned(state, counts, model.full_covariance)
-        if DEBUG:
-            show(state, left, noise)
         change = state.sources.size - before
         if (change == 0 and done > 1) or (change < 0 and done >= _USUAL_ROUNDS):
             break
 
     state = refit(state, left.turning_ratio, left.tol / 100)
     root = shortened(measured.root)
-    as_given = reoriented(state.with_data(shortened(data)), left.turning_ratio)
+    as_given = reoriented(state.with_data(root), left.turning_ratio)
     if artefacts:
         patterns = [
             each.pattern(measured.root, _atoms(as_given), as_given, left) for each in artefacts
         ]
         sensors = sensors.without(np.transpose(patterns))
         model = NoiseModel(sensors, lead_fields.scanned_gain, root, counts.most)
-    return Found(state, left, model, model.learn(noise, root, _atoms(as_given)))
+    noise = model.learn(noise, root, _atoms(as_given))
+    return Found(correlated(state, left.samples, left.tol / 100), left, model, noise)
 
 
 def _start(
@@ -101,11 +109,40 @@ def _start(
 ) -> tuple[Noise, State]:
     """The noise as if there were no sources, and every source that might be one."""
     noise = model.learn(model.first_guess(), root, root[:, :0])
-    scene = Scene(lead_fields, model.whitener(noise.with_background(_FIRST_BACKGROUND)), root)
-    state = scene.state(no_sources(lead_fields.model.orientations))
-    # The sources are still in the leftover, so its own level and samples would hide them.
-    hopeful = leftover(state, counts)._replace(level=1, samples=min(counts.most, len(root)))
-    return noise, _grown(state, hopeful)
+    sources = no_sources(lead_fields.model.orientations)
+    while True:
+        whitener = model.whitener(noise.with_background(_FIRST_BACKGROUND))
+        state = Scene(lead_fields, whitener, root).state(sources)
+        # The sources are still in the leftover, so its own level and samples would hide them.
+        hopeful = leftover(state, counts)._replace(level=1, samples=min(counts.most, len(root)))
+        if not lead_fields.is_movable(lead_fields.allowed).all():
+            state = min(state, _dense_start(state.scene, hopeful), key=lambda x: x.cost)
+        state = _grown(refit(state, hopeful.turning_ratio, hopeful.tol), hopeful)
+        # The background falls as sources leave it, which may uncover more. Real noise always has
+        # more to uncover, so after a few sources it takes a crowded background to go on.
+        is_few = state.sources.size < _ADDED_AT_ONCE
+        if state.sources.size <= sources.size or not (is_few or model.is_crowded(noise)):
+            return noise, state
+        noise, sources = model.learn(noise, root, _atoms(state)), state.sources
+        if not (is_few or model.is_crowded(noise)):
+            return noise, state
+
+
+def _dense_start(scene: Scene, left: Leftover) -> State:
+    """The strongest sources of a sparse Bayesian fit of all the scanned vertices.
+
+    Adding one source at a time goes wrong for correlated sources unless they can slide into place.
+    """
+    (fields, moments), data = scene.scanned, scene.data * np.sqrt(scene.data.shape[1])
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        dictionary = fields.reshape(-1, len(data)).T
+        gamma = fit_variances(dictionary, data, 1.0, fields.shape[1], Newton(0.01), stacklevel=1).gamma
+    chosen = np.argsort(-gamma)[: min(2 * _ADDED_AT_ONCE, len(data) // 4)]
+    chosen = chosen[gain_of(1 + fields.shape[1] * gamma[chosen]) > left.least_gain]
+    locations = scene.lead_fields.scanned[chosen]
+    moments = moments[chosen] * np.sqrt(gamma[chosen, None, None])
+    sources = Sources(locations, scene.lead_fields.places[locations], moments)
+    return reoriented(scene.state(sources), left.turning_ratio)
 
 
 def _atoms(state: State) -> np.ndarray:
@@ -144,31 +181,11 @@ def _pruned(state: State, counts: Counts, covariance: np.ndarray) -> tuple[State
         for source in np.argsort(gains):
             is_clear = ~is_doubtful & (gains > gains[source])
             needed = left.with_excess(baseline_excess(state, source, left, covariance)).least_gain
-            needed *= (1 - (1 - _COHERENT) * state.coherence(source, is_clear))
+            needed *= 1 - (1 - _COHERENT) * state.coherence(source, is_clear)
             needed *= 1 + _DOUBTFUL * np.count_nonzero(np.delete(is_doubtful, source))
             without = refit(others[source], left.turning_ratio, max(left.tol, gains[source] / 1000))
-            if DEBUG and worth(state, source, without) < 1.5*needed: print('  try',np.round(1e3*state.sources.positions[source]),'loo %.2f refit %.2f worth %.2f need %.2f thr %.2f'%(gains[source],without.cost-state.cost,worth(state,source,without),needed,left.least_gain))
             if worth(state, source, without) < needed:
                 state = without
                 break
         else:
             return state, left
-
-
-DEBUG = False
-
-
-def show(state, left, noise):
-    print(
-        noise.levels,
-        "n %.1f d %.1f level %.2f gain %.2f"
-        % (left.samples, left.directions, left.level, left.least_gain),
-    )
-    for k in range(state.sources.size):
-        print(
-            "    ",
-            np.round(1e3 * state.sources.positions[k]),
-            state.is_used[k].sum(),
-            "%.1f nAm" % (1e9 * np.linalg.norm(state.sources.moments[k])),
-            "%.2f" % (state.without(k).cost - state.cost),
-        )

@@ -23,7 +23,10 @@ _HEAD_ERROR = 0.05
 # The further part that a close neighbour may fit: if the source is a patch and not a point, and if
 # it is held to vertices whose positions and normals are not its own.
 _PATCH_ERROR, _VERTEX_ERROR = 0.25, 0.7
-_PATCH_METRES = 0.015
+# The distances over which those parts fall off.
+_PATCH_METRES, _VERTEX_METRES = 0.015, 0.01
+# If those errors explain this share of what a source fits, the rest is the noise along its field.
+_MOSTLY = 0.8
 
 
 class Counts(NamedTuple):
@@ -94,7 +97,9 @@ class Leftover(NamedTuple):
 
     def _ratio(self, tests: float) -> float:
         reference = 1 / (1 / (self.samples * self.directions) + _NFREE_DISCOUNT / self.nfree)
-        return max(self.level, 1) * chance_ratio(self.samples, max(reference, _LEAST_FREEDOM), tests)
+        return max(self.level, 1) * chance_ratio(
+            self.samples, max(reference, _LEAST_FREEDOM), tests
+        )
 
 
 def leftover(state: State, counts: Counts) -> Leftover:
@@ -109,7 +114,9 @@ def leftover(state: State, counts: Counts) -> Leftover:
     if scene.lead_fields.is_movable(scene.lead_fields.allowed).any():
         dipoles = _DIPOLES * directions**2
     samples = effective_samples(errors, expected, counts.most)
-    return Leftover(probes, float(np.sum(errors**2)), directions, samples, max(dipoles, 1), counts.nfree)
+    return Leftover(
+        probes, float(np.sum(errors**2)), directions, samples, max(dipoles, 1), counts.nfree
+    )
 
 
 def baseline_excess(state: State, source: int, left: Leftover, covariance: np.ndarray) -> float:
@@ -121,7 +128,9 @@ def baseline_excess(state: State, source: int, left: Leftover, covariance: np.nd
     filters = state.without(source).power_of(-1, state.atoms[:, state.owners == source]).T
     own, average = (
         np.sum(rows @ covariance * rows)
-        for rows in (x @ state.scene.whitener for x in (filters / np.linalg.norm(filters), left.probes))
+        for rows in (
+            x @ state.scene.whitener for x in (filters / np.linalg.norm(filters), left.probes)
+        )
     )
     return max(float(own / average), 1) if average > 0 else 1
 
@@ -139,13 +148,14 @@ def worth(state: State, source: int, without: State) -> float:
         return saved
     lead_fields, others = state.scene.lead_fields, state.sources.take(state.owners[is_other])
     is_movable = lead_fields.is_movable(others.locations)
-    reach = np.maximum(_PATCH_METRES, 2 * lead_fields.gaps(others.locations) * ~is_movable)
     distances = np.linalg.norm(others.positions - state.sources.positions[source], axis=1)
-    nearness = np.exp(-((distances / reach) ** 2) / 2)
+    nearness = np.exp(-((distances / np.where(is_movable, _PATCH_METRES, _VERTEX_METRES)) ** 2) / 2)
     allowed = _HEAD_ERROR + np.where(is_movable, _PATCH_ERROR, _VERTEX_ERROR) * nearness
 
     _, strengths, courses = np.linalg.svd(without.residual - state.residual, full_matrices=False)
-    course = strengths[0] * courses[0]
-    mixture = lsq_linear(state.courses[is_other].T, course, (-allowed, allowed), "bvls")
-    excused = course @ course - mixture.fun @ mixture.fun
-    return saved * (1 - excused / np.sum(strengths**2))
+    excused, parents = 0.0, state.courses[is_other].T
+    for course in (strengths[:, None] * courses)[:3]:
+        left = lsq_linear(parents, course, (-allowed, allowed), "bvls").fun
+        excused += course @ course - left @ left
+    share = excused / np.sum(strengths**2)
+    return saved * (1 - share) if share < _MOSTLY else 0.0

@@ -15,6 +15,8 @@ from jaxsbl.model.precision import picks_precision
 from jaxsbl.model.priors import Blocks
 from jaxsbl.solvers.newton import Newton
 
+# A few sources are padded to a multiple of this, so that most fits share one compiled program.
+_SLOTS = 16
 # Single precision serves up to this whitened power over the noise, and down to this tolerance.
 _SINGLE_POWER, _SINGLE_TOL = 1e5, 1e-4
 
@@ -48,6 +50,12 @@ def fit_variances(
     # Where single precision is sure to fall short, this spares compiling it.
     with jax.enable_x64(double):
         return jax.device_get(solve())
+
+
+def padded_sources(dictionary: np.ndarray, orientations: int) -> np.ndarray:
+    """The atoms of a few sources, or of none, followed by zeros."""
+    columns, step = dictionary.shape[1], _SLOTS * orientations
+    return np.pad(dictionary, [(0, 0), (0, -columns % step if columns else step)])
 
 
 class Support(NamedTuple):
