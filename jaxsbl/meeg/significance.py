@@ -25,8 +25,9 @@ _HEAD_ERROR = 0.05
 _PATCH_ERROR, _VERTEX_ERROR = 0.25, 0.7
 # The distances over which those parts fall off.
 _PATCH_METRES, _VERTEX_METRES = 0.015, 0.01
-# If those errors explain this share of what a source fits, the rest is the noise along its field.
-_MOSTLY = 0.8
+# If those errors explain this share of what a source fits, the rest includes the noise along a few
+# atoms, whose power is about this.
+_MOSTLY, _NOISE = 0.8, 3
 
 
 class Counts(NamedTuple):
@@ -158,4 +159,4 @@ def worth(state: State, source: int, without: State) -> float:
         left = lsq_linear(parents, course, (-allowed, allowed), "bvls").fun
         excused += course @ course - left @ left
     share = excused / np.sum(strengths**2)
-    return saved * (1 - share) if share < _MOSTLY else 0.0
+    return saved * (1 - share) if share < _MOSTLY else max(saved * (1 - share) - _NOISE, 0)
