@@ -39,7 +39,7 @@ _COHERENT, _CLEAR = 0.55, 4
 _DOUBTFUL = 0.12
 # Dividing a source that is significant in two is a far smaller search than adding one, and needs
 # this share of the gain. Without its other half, a source moves by this share of their distance.
-_DIVIDING, _MERGING = 0.35, 0.2
+_DIVIDING, _MERGING = 0.55, 0.2
 
 
 class Found(NamedTuple):
