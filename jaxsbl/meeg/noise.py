@@ -250,7 +250,9 @@ class NoiseModel:
             if shared > max(_SHARED, 4 / self.samples) * max(errors.ratios.sum(), ratios[worst]):
                 break
             excess[worst] = added
-            is_bad[worst] = relative[worst] > limit and added > _CALIBRATION * held.signal[worst, worst]
+            is_bad[worst] = (
+                relative[worst] > limit and added > _CALIBRATION * held.signal[worst, worst]
+            )
         return noise._replace(excess=excess, is_bad=is_bad)
 
     def _with_own_floors(self, noise: Noise, held: _Held) -> Noise:

@@ -27,7 +27,7 @@ from jaxsbl.solvers.newton import Newton
 
 _ADDED_AT_ONCE = 8
 # The rounds after which only more sources are a reason to go on, and after which nothing is.
-_USUAL_ROUNDS, _MOST_ROUNDS = 3, 8
+_USUAL_ROUNDS, _MOST_ROUNDS = 4, 8
 _MOST_ARTEFACTS = 5
 # The start keeps this share of a background that has absorbed the sources.
 _FIRST_BACKGROUND = 0.3
@@ -77,13 +77,12 @@ def find_sources(
 
     left = leftover(state, counts)
     for done in range(1, _MOST_ROUNDS + 1):
-        if done < _USUAL_ROUNDS:
-            weighted = without_misfit(state, left, data)
-            if measured.is_in_order:
-                weighted = dct(weighted, norm="ortho")
-                weighted *= frequency_weights(left.probes @ state.scene.whitener @ weighted)
-            weighted = shortened(weighted)
-            state = reoriented(state.with_data(weighted), left.turning_ratio)
+        weighted = without_misfit(state, left, data)
+        if measured.is_in_order:
+            weighted = dct(weighted, norm="ortho")
+            weighted *= frequency_weights(left.probes @ state.scene.whitener @ weighted)
+        weighted = shortened(weighted)
+        state = reoriented(state.with_data(weighted), left.turning_ratio)
         noise = model.learn(noise, weighted, _atoms(state))
         before = state.sources.size
         state = Scene(lead_fields, model.whitener(noise), weighted).state(state.sources)
@@ -139,7 +138,9 @@ def _dense_start(scene: Scene, left: Leftover) -> State:
     (fields, moments), data = scene.scanned, scene.data * np.sqrt(scene.data.shape[1])
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         dictionary = fields.reshape(-1, len(data)).T
-        gamma = fit_variances(dictionary, data, 1.0, fields.shape[1], Newton(0.01), stacklevel=1).gamma
+        gamma = fit_variances(
+            dictionary, data, 1.0, fields.shape[1], Newton(0.01), stacklevel=1
+        ).gamma
     chosen = np.argsort(-gamma)[: min(2 * _ADDED_AT_ONCE, len(data) // 4)]
     chosen = chosen[gain_of(1 + fields.shape[1] * gamma[chosen]) > left.least_gain]
     locations = scene.lead_fields.scanned[chosen]

@@ -133,7 +133,9 @@ def baseline_excess(state: State, source: int, left: Leftover, covariance: np.nd
             x @ state.scene.whitener for x in (filters / np.linalg.norm(filters), left.probes)
         )
     )
-    return max(float(own / average), 1) if average > 0 else 1
+    # With many samples for each channel, the learned noise departs from it for better reasons.
+    exponent = min(_NFREE_DISCOUNT * len(covariance) / left.nfree, 1)
+    return max(float(own / average), 1) ** exponent if average > 0 else 1
 
 
 def worth(state: State, source: int, without: State) -> float:
