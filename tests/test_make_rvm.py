@@ -90,7 +90,7 @@ def test_conditions_share_one_filter(rng, helmet):
 def test_a_cross_spectrum_gives_dics_filters_and_both_kinds_are_saved(scene, tmp_path):
     raw, _, forward, noise_cov = scene
     epochs = mne.make_fixed_length_epochs(raw, 0.1, preload=True).apply_baseline((None, None))
-    csd = mne.time_frequency.csd_fourier(epochs, fmin=15, fmax=85).mean([15, 55], [55, 85])
+    csd = mne.time_frequency.csd_fourier(epochs, fmin=15, fmax=85).mean([20, 60], [50, 80])
     dics, lcmv = (meeg.make_rvm(inst, forward, noise_cov) for inst in (csd, raw))
     power = beamformer.apply_dics_csd(csd, dics)[0].data
     assert [peaks(band) for band in power.T] == [ACTIVE] * 2

@@ -20,7 +20,7 @@ _LEAST_SAMPLES = 4
 # Sources leave at least this share of an artefact's power. A wrong head model leaves far less.
 _UNEXPLAINED = 0.25
 # A pattern is a source's if one dipole explains this share of it.
-_DIPOLAR = 0.85
+_DIPOLAR = 0.93
 # A source whose time course is weighted down keeps this many times the power of the noise.
 _KEPT = 100
 # An overwhelming artefact has a weight below the first, and an unexplained share above the second.
@@ -39,18 +39,13 @@ class Artefact(NamedTuple):
     def weighted(self, data: np.ndarray) -> np.ndarray:
         return data - (1 - self.weight) * np.outer(data @ self.course, self.course)
 
-    def pattern(
-        self, data: np.ndarray, atoms: np.ndarray, state: State, left: Leftover
-    ) -> np.ndarray:
-        """The data along the time course, less the posterior mean of some sources' fields.
-
-        ``atoms`` are those of ``state`` before whitening.
-        """
+    def pattern(self, data: np.ndarray, state: State, left: Leftover) -> np.ndarray:
+        """The data along the time course, less the posterior mean of the sources' fields."""
         along = data @ self.course
         whitened = state.scene.whitener @ along
-        # Each time course has 1 / samples of an atom's power, and the probes measure this one's noise.
+        # A time course has 1 / samples of an atom's power. The probes measure this one's noise.
         ridge = left.samples * np.sum((left.probes @ whitened) ** 2) * np.eye(len(state.owners))
-        return along - atoms @ np.linalg.solve(
+        return along - state.sensor_atoms @ np.linalg.solve(
             state.atoms.T @ state.atoms + ridge, state.atoms.T @ whitened
         )
 
@@ -72,8 +67,10 @@ def strongest_artefact(state: State) -> Artefact | None:
     dipoles = np.concatenate([scene.scanned.fields, visible(state.fields[:, 0]).fields])
     for index in range(count):
         typical = np.average(seen[count:], weights=strengths[count:] ** 2)
-        unexplained = strengths[index] ** 2 / np.sum((scene.data @ courses[index]) ** 2)
-        dipolarity = np.sum((dipoles @ patterns[:, index]) ** 2, axis=1).max()
+        whole = scene.data @ courses[index]
+        unexplained = strengths[index] ** 2 / (whole @ whole)
+        both = np.column_stack([patterns[:, index], whole / np.linalg.norm(whole)])
+        dipolarity = np.sum((dipoles @ both) ** 2, axis=1).max()
         is_strong = seen[index] > _OUTSTANDING * typical
         if is_strong and unexplained > _UNEXPLAINED and dipolarity < _DIPOLAR:
             weight = np.sqrt(typical / seen[index])

@@ -63,7 +63,7 @@ def make_rvm(
     Returns
     -------
     mne.beamformer.Beamformer
-        For ``apply_lcmv`` and its kin or, from a cross-spectral density, ``apply_dics`` and its kin.
+        For ``apply_lcmv`` and its kin or, from a cross-spectral density, for the DICS functions.
     """
     for name, value, choices in (
         ("pick_ori", pick_ori, ORIENTATIONS),

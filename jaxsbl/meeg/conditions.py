@@ -94,7 +94,7 @@ def _data_channels(info: mne.Info) -> set[str]:
 
 
 def _info_of(inst: Any, forward: mne.Forward, info: mne.Info | None) -> mne.Info:
-    """An info for a covariance or a cross-spectral density, which know only their channels' names."""
+    """An info for a covariance or a cross-spectrum, which know only their channels' names."""
     if not isinstance(forward, mne.Forward):
         raise ValueError(f"forward must be an mne.Forward, not {type(forward).__name__}")
     known = forward["info"] if info is None else info
@@ -104,7 +104,11 @@ def _info_of(inst: Any, forward: mne.Forward, info: mne.Info | None) -> mne.Info
         raise ValueError(
             f"forward and info lack all the data's channels, such as {inst.ch_names[0]}"
         )
-    if missing := [name for name in inst.ch_names if name not in channels]:
+    # Leaving out a whole kind of channel is a choice. With no types known, many missing channels
+    # whose names begin as no other does are taken for that.
+    missing = [name for name in inst.ch_names if name not in channels]
+    is_a_kind = len(missing) >= 8 and {x[:3] for x in missing}.isdisjoint(x[:3] for x in names)
+    if missing and not is_a_kind:
         label = "forward" if info is None else "info"
         warnings.warn(
             f"channels of the data are left out: {label} lacks {', '.join(missing)}", stacklevel=5

@@ -5,12 +5,13 @@ from scipy import stats
 from scipy.spatial import ConvexHull
 
 from jaxsbl.meeg.estimates import Activity
-from jaxsbl.meeg.refinement import slopes
+from jaxsbl.meeg.rank import span
+from jaxsbl.meeg.refinement import atom_changes, slopes
 from jaxsbl.meeg.search import Found
 
-_CONFIDENCE = 0.95
+_CONFIDENCE, _TINY = 0.95, np.finfo(float).tiny
 # A source stays on its vertex if that lies within a confidence region of this probability, and the
-# region is at most this share of a cell of the grid. Few sources off the grid come so near a vertex.
+# region is at most this share of a cell of the grid. Few sources come so near one by chance.
 _ON_VERTEX, _OF_A_CELL = 0.999, 0.05
 
 
@@ -37,7 +38,7 @@ def confidence_limits(
 ) -> list[dict | None]:
     """`mne.Dipole.conf` for each source, or None for one that was held to a vertex.
 
-    ``positions`` are the covariances from `placed`, and ``deviations`` the prior ones of the courses.
+    ``positions`` are the covariances from `placed`. ``deviations`` are the time courses' priors.
     """
     lead_fields, size = found.state.scene.lead_fields, activity.model.orientations
     is_movable = lead_fields.is_movable(activity.locations)
@@ -55,7 +56,7 @@ def confidence_limits(
     limits: list[dict | None] = [None] * len(positions)
     for source in np.flatnonzero(is_movable):
         own = slice(size * source, size * (source + 1))
-        # A source that is placed too deep must be stronger, so the position's error moves the moment.
+        # A source placed too deep must be stronger, so the position's error moves the moment.
         coupling = (filters[source] @ fields[source, 1:].mT @ activity.courses[own]).T
         moment = posterior[own, own] + coupling @ positions[source] @ coupling.mT
         limits[source] = _along_axes(
@@ -84,7 +85,12 @@ def _position_covariances(found: Found, samples: float) -> np.ndarray:
     inverse = np.linalg.inv(information * scales + 1e-10 * np.eye(len(scales))) * scales
     blocks = np.einsum("sisj->sij", inverse[: 3 * count, : 3 * count].reshape(count, 3, count, 3))
 
-    along = np.sum((left.probes @ state.scene.data @ state.courses.T) ** 2, axis=0)
+    # The fit has removed the noise along every direction in which the sources can change.
+    fitted = atom_changes(state)
+    fitted = span((fitted / np.linalg.norm(fitted, axis=1, keepdims=True).clip(_TINY)).T)
+    probes = left.probes - left.probes @ fitted @ fitted.T
+    probes = probes / np.linalg.norm(probes) if fitted.shape[1] < len(fitted) else left.probes
+    along = np.sum((probes @ state.scene.data @ state.courses.T) ** 2, axis=0)
     powers = np.bincount(state.owners, np.sum(state.courses**2, axis=1), count)
     measured = np.bincount(state.owners, along, count) / powers
     # The log-likelihood is the cost times half the samples. Noise is never better than white.
@@ -108,7 +114,7 @@ def _along_axes(
     direction ``outward`` from the head's centre, and "trans" is across both.
     """
     depth = outward - orientations * (orientations @ outward)[:, None]
-    depth /= np.linalg.norm(depth, axis=1, keepdims=True).clip(np.finfo(float).tiny)
+    depth /= np.linalg.norm(depth, axis=1, keepdims=True).clip(_TINY)
     trans = np.cross(depth, orientations)
 
     def limit(matrix: np.ndarray, axes: np.ndarray) -> np.ndarray:

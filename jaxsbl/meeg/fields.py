@@ -102,7 +102,7 @@ class LeadFields:
         return fields * self.is_free[locations, None, :, None]
 
     def confine(self, location: int, position: np.ndarray) -> tuple[int, np.ndarray]:
-        """The nearest allowed vertex of a location's grid, and the position brought within reach."""
+        """The nearest allowed vertex of a location's grid, and the position within its reach."""
         grid = self._grids[self._grid_of[location]]
         nearest = grid.allowed[grid.allowed_tree.query(position)[1]]
         offset, reach = position - self.places[nearest], _REACH * grid.spacing

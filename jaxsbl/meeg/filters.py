@@ -55,7 +55,7 @@ def _axes_of_most_power(
     best = np.linalg.eigh(outputs @ outputs.mT)[1][:, :, -1:]
     axes = (best.mT @ whitener @ moments)[:, 0]
     lengths = np.linalg.norm(axes, axis=1, keepdims=True)
-    # The sign is arbitrary. As in MNE, it is that of the last axis, which is the normal on a surface.
+    # The sign is arbitrary. As in MNE, it follows the last axis, which is a surface's normal.
     return axes / np.where(lengths > 0, lengths, np.inf) * np.where(axes[:, 2:] < 0, -1, 1)
 
 

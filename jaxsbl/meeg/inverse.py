@@ -53,7 +53,7 @@ def gamma_map(
     alpha
         The noise's variance after whitening by ``noise_cov``. If it is given, sources stay on the
         vertices and none is pruned. By default the noise is learned, bad channels and artefacts are
-        set aside, only significant sources are kept, and those in a volume are refined off its grid.
+        set aside, only significant sources are kept, and those in a volume leave its grid.
     depth, update_mode, pca
         Have no effect. They change the path of MNE's iteration, but not its stationary points.
     tol
@@ -88,6 +88,8 @@ def gamma_map(
             if np.isnan(gammas).any():
                 raise ValueError("gammas must not contain NaN")
             model = model._replace(weights=model.weights * (plain_array(gammas, "gammas") > 0))
+            if alpha is None and not model.weights.any():
+                raise ValueError("gammas must be positive for at least one source")
 
         measured, solver = measure(evoked, model.names), Newton(tol, maxit)
         size = model.orientations if xyz_same_gamma else 1
@@ -158,6 +160,7 @@ def _learned(
     gamma = np.zeros((model.forward["nsource"], model.orientations // size), fit.gamma.dtype)
     np.add.at(gamma, locations, fit.gamma.reshape(-1, gamma.shape[1])[: len(locations)])
     noise, log_det = found.noise_model.report(found.noise), found.noise_model.log_det(found.noise)
-    fit = replace(fit, gamma=gamma.ravel(), noise=noise, cost=fit.cost + log_det)
+    changes: dict[str, Any] = {"gamma": gamma.ravel(), "noise": noise, "cost": fit.cost + log_det}
+    fit = replace(fit, **changes)
     deviations = weights[columns] * np.sqrt(active.gamma)
     return _Image(activity, fit, confidence_limits(found, activity, covariances[kept], deviations))

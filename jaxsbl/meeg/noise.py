@@ -2,11 +2,11 @@
 
     N = D C D + diag(floor) + β G Gᵀ + diag(excess)
 
-C is the user's covariance, and the diagonal D² holds its level for each sensor type. The floor, also
-with a level for each type, stands in for the small eigenvalues that a short baseline gets too low.
-G Gᵀ is the covariance of independent dipoles all over the source space: the brain's background, as
-far as C lacks it. The excess is 0 but for channels that are noisier than the rest. Without C, the
-floor is learned for each channel. The levels maximise the likelihood, by Fisher scoring.
+C is the user's covariance, and the diagonal D² holds its level for each sensor type. The floor also
+has a level for each type, and stands in for the small eigenvalues that a short baseline gets too
+low. G Gᵀ is the covariance of independent dipoles all over the source space: the brain's
+background, as far as C lacks it. The excess is 0 but for channels that are noisier than the rest.
+Without C, the floor is learned for each channel. Fisher scoring finds the most likely levels.
 """
 
 from typing import NamedTuple
@@ -35,6 +35,7 @@ _DEPTHS = 2
 # A channel gets an excess only with this many times its type's error, and only if less than this
 # share of the other channels' errors has the same time course.
 _NOISY, _SHARED = 2, 0.3
+# The share of the noise above which a background must be sources.
 _CROWDED = 0.9
 _MOST_STEPS, _MOST_HALVINGS, _TOL = 12, 4, 0.2
 

@@ -45,8 +45,9 @@ def is_sampled_twice(samples: np.ndarray, null: np.ndarray) -> bool:
 
     They have not if the rank is low because the data was resampled or filtered in time.
     """
-    early = samples[:, : 2 * samples.shape[1] // 3]
-    return bool(np.linalg.matrix_rank(early, rtol=1e-6) >= len(null) - null.shape[1])
+    rank = len(null) - null.shape[1]
+    courses = np.linalg.svd(samples, full_matrices=False)[2][:rank]
+    return bool(np.linalg.matrix_rank(courses[:, : 2 * courses.shape[1] // 3], tol=1e-3) == rank)
 
 
 def without_references(null: np.ndarray, info: mne.Info) -> np.ndarray:
@@ -78,7 +79,7 @@ def beyond_rank(matrix: np.ndarray, removed: np.ndarray, info: mne.Info, rank: A
 
 
 def span(directions: np.ndarray) -> np.ndarray:
-    """An orthonormal basis of unit columns, some of which may repeat each other but for rounding."""
+    """An orthonormal basis of unit columns, which may repeat each other but for rounding."""
     return orth(directions, 1e-3) if directions.size else directions
 
 

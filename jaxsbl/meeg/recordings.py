@@ -37,7 +37,7 @@ def measure(inst: Any, names: list[str]) -> Measured:
 
 def shortened(root: np.ndarray) -> np.ndarray:
     """A root of the same second moment, with no more columns than rows."""
-    return root if root.shape[1] <= len(root) else np.linalg.qr(root.T, mode="r").T
+    return root if root.shape[1] <= len(root) else np.transpose(np.linalg.qr(root.T, mode="r"))
 
 
 def samples_behind(covariance: mne.Covariance) -> float:

@@ -86,17 +86,23 @@ def reoriented(state: State, least_ratio: float) -> State:
             sources.locations[source], fields[source, 0] = near[best], near_fields[best]
             sources.positions[source] = lead_fields.places[near[best]]
         state = State(scene, sources, fields)
-    is_alive = state.is_used.any(axis=1)
+    is_alive = np.unique(state.owners)
     return State(scene, state.sources.take(is_alive), state.fields[is_alive])
 
 
+def atom_changes(state: State) -> np.ndarray:
+    """As rows, each atom's derivatives in its position, and then each one's in its moment."""
+    fields, rank = state.fields[state.owners], state.fields.shape[-1]
+    by_position = np.einsum("ao,axor->axr", state.sources.moments[state.is_used], fields[:, 1:])
+    return np.vstack([by_position.reshape(-1, rank), fields[:, 0].reshape(-1, rank)])
+
+
 def slopes(state: State) -> tuple[np.ndarray, np.ndarray]:
-    """The cost's gradient and Fisher information: in every position, then in every atom's moment."""
-    sources, owners, fields = state.sources, state.owners, state.fields
-    atoms, size, rank = len(owners), *fields.shape[2:]
-    by_position = np.einsum("ao,axor->axr", sources.moments[state.is_used], fields[owners, 1:])
+    """The cost's gradient and Fisher information: in each position, then each atom's moment."""
+    sources, owners = state.sources, state.owners
+    atoms, size = len(owners), state.fields.shape[2]
     # Each of these is the derivative d of one atom a, which changes Σ by d aᵀ + a dᵀ if P = I.
-    changes = np.vstack([by_position.reshape(-1, rank), fields[owners, 0].reshape(-1, rank)])
+    changes = atom_changes(state)
     changed = np.concatenate([np.arange(atoms).repeat(3), np.arange(atoms).repeat(size)])
     d, a = state.power_of(-0.5, state.felt(changes.T)), state.power_of(-0.5, state.paired)
     data, across = state.whitened_data, (d.T @ a)[:, changed]

@@ -10,7 +10,7 @@ from jaxsbl.meeg.sources import State, gain_of
 
 _FALSE_ALARMS = 0.02
 # Lead fields that span d directions offer chance about this times d² independent dipoles. The
-# factor was measured on noise alone, with 32 to 306 channels.
+# factor was checked on noise alone, with MEG and with EEG.
 _DIPOLES = 30
 # Whitening by an estimated covariance favours the directions in which it is too low, so its errors
 # are those of this many times fewer samples. That too was measured on noise alone. Below the least
@@ -38,7 +38,7 @@ class Counts(NamedTuple):
 
     @property
     def most(self) -> float:
-        """The samples that the data is worth at best, since errors of the covariance add to its own."""
+        """The most samples that the data is worth: the covariance's errors add to its own."""
         return 1 / max(1 / self.samples + 1 / self.nfree, float(np.finfo(np.float32).eps))
 
 
@@ -110,10 +110,10 @@ def leftover(state: State, counts: Counts) -> Leftover:
     probes /= np.linalg.norm(probes) or 1
     errors, expected = probes @ scene.data, probes @ probes.T
     directions = 1 / (np.sum(expected**2) or 1)
-    is_free = scene.lead_fields.is_free
-    dipoles = min(_DIPOLES * directions**2, _TURNS ** (is_free.shape[1] > 1) * is_free.sum())
-    if scene.lead_fields.is_movable(scene.lead_fields.allowed).any():
-        dipoles = _DIPOLES * directions**2
+    lead_fields, dipoles = scene.lead_fields, _DIPOLES * directions**2
+    if not lead_fields.is_movable(lead_fields.allowed).any():
+        turns = _TURNS if lead_fields.model.orientations > 1 else 1
+        dipoles = min(dipoles, turns * lead_fields.is_free.sum())
     samples = effective_samples(errors, expected, counts.most)
     return Leftover(
         probes, float(np.sum(errors**2)), directions, samples, max(dipoles, 1), counts.nfree

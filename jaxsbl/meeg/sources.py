@@ -150,6 +150,12 @@ class State:
         """The posterior mean of each atom's time course, times the norm of its field."""
         return (self.paired * np.linalg.norm(self.atoms, axis=0)).T @ self.residual
 
+    @cached_property
+    def sensor_atoms(self) -> np.ndarray:
+        """The atoms before whitening."""
+        fields = self.scene.lead_fields.at(self.sources.locations, self.sources.positions)[:, 0]
+        return (self.sources.moments @ fields)[self.is_used].T
+
     def coherence(self, source: int, others: np.ndarray) -> float:
         """The largest share of a source's time courses that one of some others' explains."""
         own, courses = self.courses[self.owners == source], self.courses[others[self.owners]]
