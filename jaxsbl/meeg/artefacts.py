@@ -70,7 +70,10 @@ def strongest_artefact(state: State) -> Artefact | None:
         whole = scene.data @ courses[index]
         unexplained = strengths[index] ** 2 / (whole @ whole)
         both = np.column_stack([patterns[:, index], whole / np.linalg.norm(whole)])
-        dipolarity = np.sum((dipoles @ both) ** 2, axis=1).max()
+        # If what is left is nearly all of the pattern, or more, the sources inside only correct
+        # those at the boundary, and the whole pattern is the one to judge.
+        of_left, of_whole = np.sum((dipoles @ both) ** 2, axis=1).max(axis=0)
+        dipolarity = of_whole if unexplained > _ALONE else max(of_left, of_whole)
         is_strong = seen[index] > _OUTSTANDING * typical
         if is_strong and unexplained > _UNEXPLAINED and dipolarity < _DIPOLAR:
             weight = np.sqrt(typical / seen[index])
@@ -89,7 +92,9 @@ def without_misfit(state: State, left: Leftover, data: np.ndarray) -> np.ndarray
     count = _outstanding(strengths**2, left.directions)
     powers, rest, courses = strengths[:count] ** 2, strengths[count:] ** 2, courses[:count]
     signals = np.sum((whitened @ courses.T) ** 2, axis=0)
-    squares = np.maximum(rest.max(initial=0) / powers, _KEPT * rest.sum() / signals).clip(max=1)
+    squares = np.maximum(rest.max(initial=0) / powers, _KEPT * max(rest.sum(), 1) / signals).clip(
+        max=1
+    )
     return data - data @ courses.T * (1 - np.sqrt(squares)) @ courses
 
 
