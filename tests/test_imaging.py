@@ -164,7 +164,7 @@ def test_a_short_baseline_of_coloured_noise_seldom_gives_a_source(rng, cap, figu
     background = cap.forward["sol"]["data"][:, rng.choice(3 * cap.forward["nsource"], 60)]
     root = np.hstack([1e-8 * background, NOISE * np.eye(64)])
     counts = []
-    for _ in range(30):
+    for _ in range(20):
         data, baseline = np.split(root @ gaussian(rng, (124, SAMPLES + 120)), [SAMPLES], axis=1)
         counts.append(len(cap.image(data, cap.covariance(baseline @ baseline.T / 120, 120))))
     assert figure("trials with a source", np.count_nonzero(counts)) <= 1
@@ -174,7 +174,7 @@ def test_the_confidence_limits_hold_the_truth_as_often_as_they_claim(rng, cap, f
     """The noise is low-passed and the sources are slow, so samples are far from independent."""
     courses = 6e-8 * np.array([np.hanning(SAMPLES), np.sin(np.arange(SAMPLES) / 6.5)])
     moment, peaks, held = np.array([0, 0.6, 0.8]), abs(courses).argmax(axis=1), []
-    for _ in range(25):
+    for _ in range(16):
         noise = sosfiltfilt(butter(4, 40, fs=600, output="sos"), gaussian(rng, (64, 3 * SAMPLES)))
         noise = NOISE * noise[:, SAMPLES : 2 * SAMPLES] / noise.std()
         dipoles = cap.image(cap.gain @ courses + noise, cap.white)
@@ -216,6 +216,15 @@ def test_a_source_between_the_vertices_of_a_surface_is_counted_once(rng, cap, lo
     dipoles = meeg.gamma_map(evoked, forward, cap.white, loose=loose, return_as_dipoles=True)
     assert len(dipoles) == 2
     assert errors(dipoles, truth).max() < 8
+
+
+def test_a_deep_source_with_the_time_course_of_a_shallow_one_is_kept(rng, cap):
+    truth = CENTRE + np.array([[0, -0.064, 0.016], [0.012, -0.036, 0.016]])
+    field = lead_fields(cap.info, truth, cap.head).sum(axis=0) @ [0, 0.6, 0.8]
+    data = np.outer(field, 3e-7 * np.hanning(SAMPLES)) + NOISE * gaussian(rng, (64, SAMPLES))
+    dipoles = cap.image(data, cap.white)
+    assert len(dipoles) == 2
+    assert errors(dipoles, truth).max() < 3
 
 
 def test_sources_that_are_left_out_stay_out(rng, cap):

@@ -65,7 +65,7 @@ def pruned(state: State, counts: Counts, covariance: np.ndarray) -> tuple[State,
                 is_clear = ~is_doubtful & (gains > gains[source])
                 needed *= 1 - (1 - _COHERENT) * state.coherence(source, is_clear)
                 needed *= 1 + _DOUBTFUL * np.count_nonzero(np.delete(is_doubtful, source))
-            if worth(state, source, without) < needed:
+            if worth(state, source, without, left) < needed:
                 # What a strong source's satellite fitted is not noise, and must not raise the
                 # threshold of the other sources.
                 is_misfit |= without.cost - state.cost > _CLEAR * needed

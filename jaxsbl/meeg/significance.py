@@ -25,6 +25,9 @@ _HEAD_ERROR = 0.05
 _PATCH_ERROR, _VERTEX_ERROR = 0.25, 0.7
 # The distances over which those parts fall off.
 _PATCH_METRES, _VERTEX_METRES = 0.015, 0.01
+# No error is blamed for a source this far from the others, with half their moment or more, and
+# this many times the gain that it needs.
+_APART_METRES, _UNMISTAKABLE = 0.02, 50
 # If those errors explain this share of what a source fits, the rest includes the noise along a few
 # atoms, whose power is about this.
 _MOSTLY, _NOISE = 0.8, 3
@@ -138,7 +141,7 @@ def baseline_excess(state: State, source: int, left: Leftover, covariance: np.nd
     return max(float(own / average), 1) ** exponent if average > 0 else 1
 
 
-def worth(state: State, source: int, without: State) -> float:
+def worth(state: State, source: int, without: State, left: Leftover) -> float:
     """The cost that a source saves, beyond what errors in stronger ones' lead fields could explain.
 
     Such an error leaves a part of a source's field unexplained, and that part has the source's own
@@ -154,11 +157,17 @@ def worth(state: State, source: int, without: State) -> float:
     distances = np.linalg.norm(others.positions - state.sources.positions[source], axis=1)
     nearness = np.exp(-((distances / np.where(is_movable, _PATCH_METRES, _VERTEX_METRES)) ** 2) / 2)
     allowed = _HEAD_ERROR + np.where(is_movable, _PATCH_ERROR, _VERTEX_ERROR) * nearness
+    # A deep source may have a small field and yet be as strong as a shallow one.
+    moments = np.linalg.norm(state.sources.moments, axis=(1, 2))
+    is_apart = distances > _APART_METRES
+    is_as_strong = 2 * moments[source] > moments[state.owners[is_other]]
+    if saved > _UNMISTAKABLE * left.least_gain and np.all(is_apart & is_as_strong):
+        return saved
 
     _, strengths, courses = np.linalg.svd(without.residual - state.residual, full_matrices=False)
     excused, parents = 0.0, state.courses[is_other].T
     for course in (strengths[:, None] * courses)[:3]:
-        left = lsq_linear(parents, course, (-allowed, allowed), "bvls").fun
-        excused += course @ course - left @ left
+        rest = lsq_linear(parents, course, (-allowed, allowed), "bvls").fun
+        excused += course @ course - rest @ rest
     share = excused / np.sum(strengths**2)
     return saved * (1 - share) if share < _MOSTLY else max(saved * (1 - share) - _NOISE, 0)
