@@ -4,6 +4,7 @@ Labels are shown as typed: a dollar sign or a leading underscore has no special 
 masked entries of a masked array are missing values, like NaN.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -93,22 +94,25 @@ def convergence(
 def blocks(
     mean: ArrayLike,
     variance: ArrayLike,
-    size: int,
+    size: int | Sequence[int],
     *,
     truth: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """One snapshot's posterior, with bars of two standard deviations and every other block shaded.
 
-    Of complex amplitudes it shows the real part.
+    ``size`` is that of every block, or of each. Of complex amplitudes it shows the real part.
     """
     ax = ax or plt.gca()
     values, is_complex = _filled(mean).real, np.iscomplexobj(mean)
     if values.ndim != 1:
         raise ValueError(f"mean must have shape (atoms,), for one snapshot, not {values.shape}")
     atoms = np.arange(len(values))
-    for start in atoms[size :: 2 * size]:
-        ax.axvspan(start - 0.5, start + size - 0.5, color="0.94", zorder=0)
+    ends = np.cumsum(np.resize(size, len(values)))
+    for start, end in zip(ends[::2], ends[1::2], strict=False):
+        if start >= len(values):
+            break
+        ax.axvspan(start - 0.5, end - 0.5, color="0.94", zorder=0)
     if truth is not None:
         ax.step(atoms, _filled(truth).real, where="mid", color="0.3", linewidth=1, label="truth")
     bars = 2 * np.sqrt(_filled(variance) / (2 if is_complex else 1))

@@ -39,6 +39,9 @@ def test_convergence_shows_the_excess(ax):
 def test_error_bars_span_two_deviations(ax):
     plot.blocks([1, 2, 0, 0], [0.25, 1, 0, 0], 2, truth=[1, 2, 0, 0], ax=ax)
     assert_allclose(ax.collections[0].get_segments()[1], [[1, 0], [1, 4]])
+    ax.clear()
+    plot.blocks(np.ones(10), np.ones(10), [1, 3, 2, 4], ax=ax)
+    assert [(span.get_x(), span.get_width()) for span in ax.patches] == [(0.5, 3), (5.5, 4)]
 
 
 def test_the_band_covers_the_true_error_as_often_as_it_claims(ax, rng):
