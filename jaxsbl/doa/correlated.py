@@ -14,12 +14,13 @@ from jax.flatten_util import ravel_pytree
 
 from jaxsbl.doa import subspace
 from jaxsbl.doa.counting import choose_sources
-from jaxsbl.doa.descent import Refined, solve_where_determined
+from jaxsbl.doa.descent import Refined
 from jaxsbl.doa.found import Sources
 from jaxsbl.doa.impulses import Impulses, find_impulses, weighted_root
 from jaxsbl.doa.least_squares import LeastSquares, Model
 from jaxsbl.doa.manifold import Scene
 from jaxsbl.doa.subspace import Subspace, scales_of
+from jaxsbl.estimation.implicit import solve_part
 from jaxsbl.linalg import (
     abs2,
     adjoint,
@@ -169,8 +170,8 @@ def _follow_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     change = lax.custom_linear_solve(
         partial(matvec, jacobian),
         -push,
-        lambda _, right: solve_where_determined(jacobian, right),
-        lambda _, right: solve_where_determined(jacobian.T, right),
+        lambda _, right: solve_part(jacobian, True, right),
+        lambda _, right: solve_part(jacobian.T, True, right),
     )
     parts = (
         own + jnp.sum(each * change, axis=-1) for own, each in zip(direct, carried, strict=True)

@@ -11,11 +11,8 @@ from jaxsbl.doa.region import Region
 from jaxsbl.linalg import (
     diagonal,
     epsilon,
-    identity_like,
-    safe_divide,
     safe_sqrt,
     select,
-    solve_general,
 )
 from jaxsbl.solvers.damping import Attempt, Descent, Quadratic, descend, newton_step
 
@@ -85,11 +82,3 @@ def coordinate_step(
     # The gradient holds back a coordinate on which the cost hardly depends, as at endfire.
     norms = safe_sqrt(diagonal(hessian) + jnp.abs(gradient))
     return newton_step(Quadratic(gradient, hessian, None, norms, None), damping).change
-
-
-def solve_where_determined(matrix: Array, right: Array) -> Array:
-    """``matrix``⁻¹ ``right``, with 0 for each unknown whose diagonal entry is 0."""
-    scale = safe_divide(1, safe_sqrt(jnp.abs(diagonal(matrix))))
-    ridge = jnp.where(scale > 0, 32 * epsilon(matrix), 1) * identity_like(matrix)
-    scaled = matrix * scale * scale[:, None] + ridge
-    return scale * solve_general(scaled, (scale * right)[:, None])[:, 0]

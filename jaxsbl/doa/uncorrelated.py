@@ -16,10 +16,11 @@ from jax import Array, lax
 
 from jaxsbl.doa.channels import without_faulty_sensors
 from jaxsbl.doa.counting import Prospect, choose_sources
-from jaxsbl.doa.descent import Refined, coordinate_step, solve_where_determined
+from jaxsbl.doa.descent import Refined, coordinate_step
 from jaxsbl.doa.found import Sources
 from jaxsbl.doa.manifold import Scene
 from jaxsbl.doa.significance import price
+from jaxsbl.estimation.implicit import solve_part
 from jaxsbl.linalg import (
     abs2,
     adjoint,
@@ -380,7 +381,7 @@ def _follow_jvp(primals: tuple, tangents: tuple) -> tuple[Sources, Sources]:
     def solve(_: Callable, right: tuple[Array, Array]) -> tuple[Array, Array]:
         joined = jnp.concatenate([right[0], jnp.tile(right[1] / bins, (bins, 1))], axis=1)
         reduced = _reduced(-joined, hessian, jnp.zeros_like(right[0]), solve_general)
-        change = solve_where_determined(reduced.hessian, -reduced.gradient)
+        change = solve_part(reduced.hessian, True, -reduced.gradient)
         return reduced.factors(change), change
 
     def sources_of(scene: Scene) -> Sources:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
 
 from jaxsbl.linalg import (
     adjoint,
@@ -179,12 +180,12 @@ def _hessian(size: int, count: int, columns: Array, data: Array, border: Array) 
 
 
 def _solve_leading(size: int, few: int, parts: tuple, free: Array, right: Array) -> Array:
-    """`_solve_part`, on a much smaller Hessian if the support is among the first ``few`` blocks."""
+    """`solve_part`, on a much smaller Hessian if the support is among the first ``few`` blocks."""
     blocks = parts[0].shape[-1] // size
 
     def solve(count: int) -> Array:
         kept = np.r_[:count, blocks : len(free)]
-        found = _solve_part(_hessian(size, count, *parts), free[kept], right[kept])
+        found = solve_part(_hessian(size, count, *parts), free[kept], right[kept])
         return jnp.zeros_like(right).at[kept].set(found)
 
     if 2 * few > blocks:
@@ -196,7 +197,7 @@ def solve_free(
     hessian: Array, right: Array, free: Array, solve: Callable[[Array], Array] | None = None
 ) -> Array:
     """H⁻¹ ``right`` on the free unknowns, and 0 on the others. ``solve`` may do it faster."""
-    method = solve or partial(_solve_part, hessian, free)
+    method = solve or partial(solve_part, hessian, free)
 
     def product(vector: Array) -> Array:
         return jnp.where(free, matvec(hessian, jnp.where(free, vector, 0)), vector)
@@ -205,7 +206,8 @@ def solve_free(
     return lax.custom_linear_solve(product, right, lambda _, b: method(b), symmetric=True)
 
 
-def _solve_part(hessian: Array, free: Array, right: Array) -> Array:
+def solve_part(hessian: Array, free: ArrayLike, right: Array) -> Array:
+    """`solve_free`, without a derivative. An unknown whose diagonal entry is 0 is held too."""
     scale = free * safe_divide(1, safe_sqrt(jnp.abs(diagonal(hessian))))
     # Duplicate columns leave H singular, and share the change between them.
     ridge = jnp.where(scale > 0, 32 * epsilon(hessian), 1)
