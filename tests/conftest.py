@@ -1,5 +1,6 @@
 """Fixtures that all the tests share."""
 
+import gc
 import os
 
 import jax
@@ -16,8 +17,12 @@ from jaxsbl.linalg import COMPILER_OPTIONS
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 flags = [f"--{name}={str(value).lower()}" for name, value in COMPILER_OPTIONS.items()]
+flags.append("--xla_cpu_parallel_codegen_split_count=1")
 os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
 matplotlib.use("agg")
+
+# Tracing makes so many objects that the usual collections take a tenth of the time.
+gc.set_threshold(100_000, 20, 20)
 
 # The workers already fill the cores, and idle BLAS threads spin.
 threadpool_limits(1)
