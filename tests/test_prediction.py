@@ -130,7 +130,9 @@ def test_a_search_over_a_pipeline(rng):
     search = GridSearchCV(pipeline, {"rvr__gamma": [1e-3, 3.0, 1e3]}, cv=3).fit(X, y)
     assert search.best_params_ == {"rvr__gamma": 3.0}
     assert coverage(pickle.loads(pickle.dumps(search)).best_estimator_, *sinc(rng, 500)) > 0.85
-    assert_allclose(RVR().fit(1e6 * X, y).predict(1e6 * X), RVR().fit(X, y).predict(X), atol=0.01)
+    # A power of two changes no rounding, which under so wide a kernel can choose between minima.
+    large = 2.0**20 * X
+    assert_allclose(RVR().fit(large, y).predict(large), RVR().fit(X, y).predict(X), atol=1e-6)
 
 
 @pytest.mark.parametrize("option", [{"kernel": "gauss"}, {"gamma": -1.0}, {"prune": "yes"}])
