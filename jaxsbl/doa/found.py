@@ -71,6 +71,9 @@ class Found:
     set_aside: Any = None
 
     def __setstate__(self, state: dict) -> None:
+        vars(self).update(state)
+        if "covariance" in state:
+            return
         # Version 1 has only far sources, and records none of their errors and no sensors.
         power = np.asarray(state["power"])
         unknown = np.full_like(power, np.nan)
@@ -80,7 +83,6 @@ class Found:
             covariance=power[..., None] * np.eye(power.shape[-1], dtype=np.complex64),
             set_aside=np.zeros((*power.shape[:-1], 0), bool),
         )
-        vars(self).update(state)
 
     @property
     def converged(self) -> Array:

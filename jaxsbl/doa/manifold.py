@@ -101,6 +101,7 @@ class Scene:
     def snapshots(self, every: int = 1) -> Array:
         """The samples, in the units of the data."""
         assert self.samples is not None
+        samples = self.samples[:, ::every]
         # An invalid trial's NaN would reach the gradient of a whole batch.
-        samples = jnp.where(jnp.isfinite(self.samples), self.samples, 0)[:, ::every]
+        samples = jnp.where(jnp.isfinite(samples), samples, 0)
         return whiten(self.whitener, samples[None] / self.source_unit)[0]

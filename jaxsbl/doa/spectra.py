@@ -9,7 +9,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from scipy.signal.windows import hann
 
 from jaxsbl.linalg import gram, is_traced
 from jaxsbl.model.inputs import Covariance
@@ -56,7 +55,7 @@ def blur_of(positions: Any) -> Any:
 def _transform(xp: Any, samples: Any, frame: int, bins: np.ndarray) -> Any:
     """The spectra of every whole frame, of shape (bins, sensors, frames)."""
     frames = samples[:, _frame_indices(samples.shape[1], frame)]
-    frames = (frames - frames.mean(axis=-1, keepdims=True)) * hann(frame, sym=False)
+    frames = (frames - frames.mean(axis=-1, keepdims=True)) * np.hanning(frame + 1)[:-1]
     spectra = xp.fft.fft(frames) if xp.iscomplexobj(frames) else xp.fft.rfft(frames)
     return xp.moveaxis(spectra[..., bins], -1, 0)
 
