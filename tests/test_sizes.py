@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import jaxsbl
 from bench.problems import add_noise, gaussian, gaussian_kernel, sparse
 from jaxsbl import Blocks, Covariance, Newton
-from jaxsbl.estimation import fitting
+from jaxsbl.estimation import solving
 from jaxsbl.model.padding import bucket, nominal
 from jaxsbl.solvers import driver
 from tests import reference
@@ -73,7 +73,7 @@ def test_support_space_and_sensor_space_agree(rng, monkeypatch, width):
     kernel = gaussian_kernel(np.linspace(-1, 1, 150)[:, None], width)
     data = add_noise(rng, kernel @ gaussian(rng, 150), 25)[0]
     small = jaxsbl.fit(kernel, data)
-    monkeypatch.setattr(fitting, "capacities", lambda *_: [])
+    monkeypatch.setattr(solving, "capacities", lambda *_: [])
     general = jaxsbl.fit(kernel, data)
     assert_allclose(small.noise, general.noise, rtol=0.1)
     curves = [kernel @ jaxsbl.posterior(kernel, data, fit).mean for fit in (small, general)]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from jaxsbl.estimation.fitting import Route, fit_inputs
+from jaxsbl.estimation.solving import Route, fit_inputs
 from jaxsbl.model.inputs import Inputs, check_inputs
 from jaxsbl.model.padding import coarsely_padded
 from jaxsbl.model.problem import is_tall

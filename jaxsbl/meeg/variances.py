@@ -8,8 +8,8 @@ import jax
 import mne
 import numpy as np
 
-from jaxsbl.estimation.fitting import fit_inputs
 from jaxsbl.estimation.result import Fit
+from jaxsbl.estimation.solving import fit_inputs
 from jaxsbl.model.inputs import check_inputs
 from jaxsbl.model.precision import picks_precision
 from jaxsbl.model.priors import Blocks
