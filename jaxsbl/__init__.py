@@ -12,6 +12,7 @@ from jaxsbl.learning import Learned, learn
 from jaxsbl.model.evidence import Evidence
 from jaxsbl.model.inputs import Covariance
 from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, SensorNoise
+from jaxsbl.model.operator import Operator
 from jaxsbl.model.parts import pytree
 from jaxsbl.model.priors import Blocks, Clusters, Prior, Temporal
 from jaxsbl.model.problem import Parameters, Problem
@@ -42,6 +43,7 @@ __all__ = [
     "MacKay",
     "Newton",
     "Noise",
+    "Operator",
     "Parameters",
     "Posterior",
     "Prior",

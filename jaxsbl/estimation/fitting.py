@@ -21,13 +21,15 @@ from jaxsbl.model.inputs import Data, Inputs, check_gamma, check_inputs
 from jaxsbl.model.noises import ImpulsiveNoise, Noise, ScaledNoise, WhiteNoise
 from jaxsbl.model.precision import picks_precision
 from jaxsbl.model.priors import Prior
+from jaxsbl.model.transform import Transform, matrix_or_transform
+from jaxsbl.operators.fitting import fit_operator, needs_matrix
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.newton import Newton
 
 
 @picks_precision
 def fit(
-    dictionary: ArrayLike,
+    dictionary: Any,
     data: Data,
     *,
     noise: ArrayLike | Noise | None = None,
@@ -42,6 +44,7 @@ def fit(
     ----------
     dictionary
         Φ, of shape (sensors, atoms), or (bins, sensors, atoms) for one γ shared by several bins.
+        It may also be a sparse matrix or an `Operator`.
     data
         Of shape (sensors,) or (sensors, snapshots), or a `Covariance`; with bins, a leading bins
         axis.
@@ -77,15 +80,18 @@ def fit(
     >>> np.flatnonzero(result.gamma).tolist(), round(float(result.gamma[7]), 1)
     ([7], 9.0)
     """
-    inputs = check_inputs(dictionary, data, noise, prior)
     solver = Newton() if solver is None else solver
     if not isinstance(solver, Solver):
         raise ValueError(f"solver must be a solver object such as Newton(), not {solver!r}")
     if prune not in (True, False):
         raise ValueError(f"prune must be True or False, not {prune!r}")
+    dictionary = matrix_or_transform(dictionary, data, needs_matrix(noise, prior, solver))
+    inputs = check_inputs(dictionary, data, noise, prior)
     earlier = init if isinstance(init, Fit) else None
     start = init.gamma if isinstance(init, Fit) else init
     gamma = None if start is None else check_gamma("init", start, inputs)
+    if isinstance(dictionary, Transform):
+        return fit_operator(inputs, solver, gamma, bool(prune), earlier)
     finish = partial(
         fit_inputs, solver=solver, init=gamma, prune=bool(prune), stacklevel=5, earlier=earlier
     )

@@ -34,16 +34,23 @@ from jaxsbl.model.rounding import check_noise_level, check_range, with_usable_no
 from jaxsbl.model.scaling import scale
 from jaxsbl.model.status import Status, checked, is_invalid
 from jaxsbl.model.temporal import TemporalFactor, moving_factor
+from jaxsbl.model.transform import Transform, matrix_or_transform
 from jaxsbl.model.whitening import whiten
+from jaxsbl.operators.posterior import operator_posterior
 
 # Σ keeps its noise to about a percent while that is this many times the rounding of the signal.
 _NOISE_DIGITS = 100
 
 
 @picks_precision
-def posterior(dictionary: ArrayLike, data: Data, fit: Fit) -> Posterior:
+def posterior(dictionary: Any, data: Data, fit: Fit) -> Posterior:
     """The posterior of the amplitudes under a fit, for the fitted data or for other data."""
+    is_plain = not isinstance(fit, Fit) or not (fit.is_temporal or fit.is_impulsive)
+    needs_matrix = None if is_plain else "a fit with Temporal or ImpulsiveNoise"
+    dictionary = matrix_or_transform(dictionary, data, needs_matrix)
     inputs, gamma = check_fitted(dictionary, data, fit, over_time=True)
+    if isinstance(dictionary, Transform):
+        return operator_posterior(inputs, gamma)
     if not fit.is_impulsive or inputs.is_covariance:
         found = posterior_of(inputs, gamma)
     else:

@@ -65,6 +65,24 @@ class Conditions:
         gains = None if self.gains is None else cast_to(self.gains, inputs.real_dtype)
         return replace(inputs, measured=measured, gains=gains)
 
+    @property
+    def bins(self) -> tuple[int, ...]:
+        return self.dictionary.shape[:-2]
+
+    def predict(self, mean: Array | None, rows: Array) -> tuple[Array | None, Array]:
+        """Each of shape (*bins, at least the rows, snapshots or 1)."""
+        if is_direct():
+            rows = pad(rows, (*rows.shape[:-2], bucket(rows.shape[-2]), rows.shape[-1]))
+        inputs = self.inputs(rows)
+        return _predict(*padded(inputs, self._gamma(inputs)), self.atoms, mean, rows)
+
+    def sample(self, mean: Array, key: Array, count: int) -> Array:
+        inputs = self.inputs()
+        return _sample(inputs, self._gamma(inputs), self.atoms, mean, key, count)
+
+    def _gamma(self, inputs: Inputs) -> Array:
+        return cast_to(as_array("gamma", self.gamma), inputs.real_dtype)
+
 
 def conditions_of(inputs: Inputs, gamma: Any, variance: Array) -> Conditions:
     """Those of a posterior that has the given variance, which is NaN if the inputs were invalid."""
@@ -121,7 +139,8 @@ class Posterior:
 
     mean: Array | None
     variance: Array
-    conditions: Conditions | None = field(default=None, repr=False)
+    conditions: Any = field(default=None, repr=False)
+    """`Conditions`, or what has the same methods for an operator."""
 
     @picks_precision
     def predict(self, rows: ArrayLike) -> tuple[Array | None, Array]:
@@ -155,9 +174,7 @@ class Posterior:
             )
         is_vector, matrix = matrix.ndim == 1, matrix[None] if matrix.ndim == 1 else matrix
         count = matrix.shape[-2]
-        if is_direct():
-            matrix = pad(matrix, (*matrix.shape[:-2], bucket(count), atoms))
-        results = _predict(*_padded(conditions, matrix), conditions.atoms, self.mean, matrix)
+        results = conditions.predict(self.mean, matrix)
 
         def shaped(result: Any, like: Array) -> Array:
             trailing = like.shape[len(bins) + 1 :]
@@ -175,23 +192,19 @@ class Posterior:
             raise ValueError("sample needs a posterior of snapshots: a Covariance gives no mean")
         if not isinstance(count, Integral) or count < 0:
             raise ValueError(f"count must be a non-negative integer, not {count!r}")
-        inputs = conditions.inputs()
-        gamma = cast_to(as_array("gamma", conditions.gamma), inputs.real_dtype)
-        return _sample(inputs, gamma, conditions.atoms, self.mean, key, int(count))
+        return conditions.sample(self.mean, key, int(count))
 
     def _checked(self) -> tuple[Conditions, tuple[int, ...]]:
         """The conditions, and the shape of the bins."""
         if self.conditions is None:
-            raise ValueError("this Posterior has no covariance: make it with jaxsbl.posterior")
+            raise ValueError(
+                "this Posterior has no covariance: make it with jaxsbl.posterior. That of a large "
+                "operator is not kept in a pickle"
+            )
         if self.conditions.gamma.ndim > 1:
             raise ValueError("this Posterior is a batch: call its methods under jax.vmap")
         keep_double(self.variance)
-        return self.conditions, self.conditions.dictionary.shape[:-2]
-
-
-def _padded(conditions: Conditions, rows: Array) -> tuple[Inputs, Array]:
-    inputs = conditions.inputs(rows)
-    return padded(inputs, cast_to(as_array("gamma", conditions.gamma), inputs.real_dtype))
+        return self.conditions, self.conditions.bins
 
 
 def _prepared(inputs: Inputs, gamma: Array) -> tuple[Scaled, SensorFactor]:

@@ -9,20 +9,31 @@ from jax import Array
 from scipy.sparse import issparse
 
 from jaxsbl.linalg import is_traced, require_memory
+from jaxsbl.model.operator import Operator
 from jaxsbl.model.precision import is_retrying, retry_in_double
 
 # Below this, an array's largest entry leaves too little of single precision's range to the others.
 _TOO_SMALL = 1e-30
 
 
+def is_sparse(value: Any) -> bool:
+    """Whether it is a sparse array of SciPy or JAX. Only JAX's count their entries in ``nse``."""
+    return issparse(value) or hasattr(type(value), "nse")
+
+
 def as_given(name: str, value: Any) -> Any:
     """``value`` as a JAX or NumPy array of numbers, with all its digits and any mask."""
     if isinstance(value, jax.Array):
         return value
-    if issparse(value):
+    if isinstance(value, Operator):
+        raise ValueError(
+            f"{name} must be an array here: only jaxsbl.fit, jaxsbl.posterior and jaxsbl.learn "
+            "take an Operator, and only as the dictionary"
+        )
+    if is_sparse(value):
         size = value.dtype.itemsize * int(np.prod(value.shape, dtype=object))
         require_memory(size, f"{name}, as a dense array of shape {value.shape},")
-        return value.toarray()
+        return value.toarray() if issparse(value) else value.todense()
     try:
         if isinstance(value, list | tuple) and is_traced(value):
             return jnp.asarray(value)

@@ -19,6 +19,7 @@ from jaxsbl.model.parts import STATIC, pytree
 from jaxsbl.model.precision import is_single
 from jaxsbl.model.priors import Prior, Temporal, with_phase
 from jaxsbl.model.removed_diagonal import with_diagonal
+from jaxsbl.model.transform import Transform
 from jaxsbl.model.unequal import Layout, check_sizes
 
 
@@ -70,6 +71,7 @@ class Inputs:
     """A user's arguments as arrays. Only the dictionary is not yet in the working dtype."""
 
     dictionary: Array
+    """Or a `Transform`, which only the package `operators` takes."""
     data: Array
     noise: Array | None
     """The given noise, or the shape of one whose level is estimated."""
@@ -178,10 +180,13 @@ def check_dictionary(dictionary: ArrayLike) -> Array:
 
 
 def check_inputs(
-    dictionary: ArrayLike, data: Data, noise: ArrayLike | Noise | None, prior: Prior | None
+    dictionary: ArrayLike | Transform,
+    data: Data,
+    noise: ArrayLike | Noise | None,
+    prior: Prior | None,
 ) -> Inputs:
     """Gather the arguments that the public functions share, raising for any wrong shape."""
-    atoms = check_dictionary(dictionary)
+    atoms: Any = dictionary if isinstance(dictionary, Transform) else check_dictionary(dictionary)
     prior, layout = _check_prior(atoms.shape, prior)
     samples, is_covariance = check_data(atoms.shape, data), isinstance(data, Covariance)
     is_noise_given = not (noise is None or isinstance(noise, Noise))
@@ -192,10 +197,15 @@ def check_inputs(
     level = None if noise is None else check_noise(atoms.shape, noise)
     is_stored_single = samples.dtype.char in "efF"
 
-    measured = find_measured(atoms, samples, level, is_covariance)
-    rows = atoms.ndim - 2
-    atoms = as_array("dictionary", zeroed(atoms, measured.sensors, rows))
-    atoms = atoms if layout is None else layout.spread(atoms)
+    rows = len(atoms.shape) - 2
+    if isinstance(atoms, Transform):
+        # Its rows cannot be zeroed, but the whitener leaves out those that were not measured.
+        measured = find_measured(np.ones((atoms.shape[0], 1)), samples, level, is_covariance)
+        atoms = atoms.filled_up(layout)
+    else:
+        measured = find_measured(atoms, samples, level, is_covariance)
+        atoms = as_array("dictionary", zeroed(atoms, measured.sensors, rows))
+        atoms = atoms if layout is None else layout.spread(atoms)
     sensor_axes = range(rows, rows + 1 + is_covariance)
     samples = as_array("data", zeroed(samples, measured.sensors, *sensor_axes))
     level = None if level is None else as_array("noise", filled(level, np.nan))

@@ -50,6 +50,7 @@ class Status(IntEnum):
     BAD_SHARES = 30
     BAD_INIT = 40
     BAD_ROWS = 41
+    NOT_LINEAR = 42
 
     @property
     def message(self) -> str:
@@ -88,6 +89,11 @@ _MESSAGES = {
         "mvab needs loading, such as loading=0.05"
     ),
     Status.BAD_DICTIONARY: "dictionary must be finite",
+    Status.NOT_LINEAR: (
+        "the function of an Operator must be linear, and this one is not. Subtract any constant "
+        "term from the data. If it gives complex numbers, it must also be linear in complex "
+        "amplitudes: for real ones, return its real and imaginary parts as one real vector"
+    ),
     Status.BAD_DATA: "data must be finite",
     Status.BARE_COVARIANCE: (
         "data is a square Hermitian matrix: pass a covariance as Covariance(matrix, snapshots)"

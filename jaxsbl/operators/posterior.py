@@ -1,0 +1,197 @@
+"""`posterior`, for a `Transform`. The mean, predictions and draws are exact, and the variance is
+estimated from probes.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsbl.estimation.prediction import Posterior
+from jaxsbl.linalg import abs2, entry_point, matmul, safe_divide, sequential_on_cpu
+from jaxsbl.model.arrays import is_complex
+from jaxsbl.model.inputs import Inputs
+from jaxsbl.model.parts import pytree
+from jaxsbl.model.problem import Problem
+from jaxsbl.model.status import Status, blank_if, checked, first_fault, is_invalid, report_if_direct
+from jaxsbl.model.whitening import whiten
+from jaxsbl.operators.annealing import MOST_SPREAD
+from jaxsbl.operators.probes import Probed, draw, more_probes, smooth_probes
+from jaxsbl.operators.ridge import Accuracy, Ridge, level_of, ridge_of
+from jaxsbl.operators.setting import Setting, set_up
+
+# The real probes that test the shortcut, and that estimate each variance if it fails.
+_FEW_PROBES, _MANY_PROBES = 4, 64
+_PROBE = Accuracy(0.01, steps=300)
+# A mean is short of convergence if more than this is left, in the units of `Accuracy.absolute`.
+_UNSOLVED = 0.05
+
+
+def _exact(ridge: Ridge) -> Accuracy:
+    return Accuracy(relative=float(jnp.finfo(ridge.norms.dtype).eps) ** 0.9, steps=2000)
+
+
+@pytree
+class OperatorConditions:
+    """`Conditions`, for a `Transform`."""
+
+    inputs: Inputs
+    gamma: Array
+
+    bins = ()
+
+    def __reduce__(self) -> tuple:
+        # A traced function cannot be pickled, so a stored posterior has only its mean and variance.
+        return type(None), ()
+
+    def predict(self, mean: Array | None, rows: Array) -> tuple[Array | None, Array]:
+        """Each of shape (rows, snapshots or 1)."""
+        return _predict(self.inputs, self.gamma, mean, rows)
+
+    def sample(self, mean: Array, key: Array, count: int) -> Array:
+        return _sample(self.inputs, self.gamma, mean, key, count)
+
+
+def operator_posterior(inputs: Inputs, gamma: Array) -> Posterior:
+    """`posterior`, on arguments that have been checked."""
+    mean, variance, status = _posterior(inputs, gamma)
+    report_if_direct(variance, status, "posterior", stacklevel=5)
+    silence = np.zeros(inputs.dictionary.shape[0], inputs.data.dtype)
+    given = replace(inputs, data=silence, is_covariance=False, is_square=False)
+    # The user may go on to change a NumPy array of their own, whose memory JAX would share.
+    held = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, (given, gamma))
+    return Posterior(mean, variance, OperatorConditions(*held))
+
+
+def _prepared(inputs: Inputs, gamma: Array) -> tuple[Setting, Ridge, Array]:
+    """The setting, its system, and the unit of each of that system's amplitudes."""
+    setting = set_up(inputs, gamma)
+    problem, parameters, units = setting[:3]
+    unit = problem.per_atom(units.source) * jnp.sqrt(level_of(parameters))
+    return setting, ridge_of(problem, parameters), unit
+
+
+def _user_atoms(problem: Problem, rows: Array) -> Array:
+    places = problem.dictionary.matrix.places  # type: ignore[attr-defined]
+    return rows if places is None else rows[..., places]
+
+
+@entry_point
+def _posterior(inputs: Inputs, gamma: Array) -> tuple[Array | None, Array, Array]:
+    setting, ridge, unit = _prepared(inputs, gamma)
+    problem, mean, error = setting.problem, None, jnp.zeros(())
+    if not inputs.is_covariance:
+        samples = jnp.where(is_invalid(setting.status), 0, inputs.data).reshape(
+            1, problem.sensors, -1
+        )
+        # The dictionary's whitener also takes its entries to near 1, which the data must not follow.
+        whitener = jnp.asarray(problem.dictionary.whitener) * setting.size
+        samples = whiten(whitener, samples / setting.units.data)[0].T
+        solved = ridge.solve(samples * lax.rsqrt(level_of(setting.parameters)), _exact(ridge))
+        mean = _user_atoms(problem, unit * ridge.amplitudes(ridge.deviations * solved.shrunk)).T
+        mean, error = mean.reshape(-1, *inputs.data.shape[1:]), solved.error / len(samples) ** 0.5
+    variance = _user_atoms(problem, _variance(ridge) * unit * unit)
+    status = first_fault(
+        (setting.status != 0, setting.status),
+        (setting.is_raised, Status.NEEDS_64_BITS),
+        (~jnp.isfinite(variance).all(), Status.OUT_OF_RANGE),
+        (error > _UNSOLVED, Status.STALLED),
+    )
+    return *blank_if(is_invalid(status), (mean, variance)), status
+
+
+def _variance_from(ridge: Ridge, probed: Probed, is_pooled: Array) -> Array:
+    prior = ridge.deviations**2
+    variance = ridge.variances(prior / (1 + prior * probed.precisions(ridge, is_pooled)))
+    if probed.errors is None:
+        return variance
+    # Coherent weights are correlated given the data, which only the draws themselves show.
+    share = safe_divide(probed.errors, ridge.variances(prior * probed.misses))
+    return jnp.where(is_pooled, variance, variance * share)
+
+
+@sequential_on_cpu
+def _estimate_variance(ridge: Ridge) -> tuple[Array, Array]:
+    many = _MANY_PROBES // (2 if ridge.dictionary.dtype.kind == "c" else 1)
+
+    def holds(probed: Probed, count: Array) -> Array:
+        return (
+            (count == _FEW_PROBES)
+            & (probed.outliers == 0)
+            & (probed.spread < _FEW_PROBES * MOST_SPREAD / 2)
+        )
+
+    probed, count = more_probes(ridge, 0, _PROBE, lambda *sums: (sums[1] < many) & ~holds(*sums))
+    return _variance_from(ridge, probed, holds(probed, count)), holds(probed, count)
+
+
+def _variance(ridge: Ridge) -> Array:
+    """Of each amplitude, in the units of the system."""
+    return _following(ridge, *_estimate_variance(ridge))
+
+
+@jax.custom_jvp
+def _following(ridge: Ridge, variance: Array, is_pooled: Array) -> Array:
+    """``variance``, with the relative derivative of an estimate from a few probes."""
+    return variance
+
+
+@_following.defjvp
+def _following_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    variance, is_pooled = _following(*primals), primals[2]
+    rough, change = jax.jvp(
+        lambda ridge: _variance_from(ridge, smooth_probes(ridge), is_pooled),
+        primals[:1],
+        tangents[:1],
+    )
+    return variance, change * safe_divide(variance, rough)
+
+
+@checked
+def _predict(
+    inputs: Inputs, gamma: Array, mean: Array | None, rows: Array
+) -> tuple[tuple[Array | None, Array], Array]:
+    setting, ridge, unit = _prepared(inputs, gamma)
+    places, dtype = inputs.dictionary.places, ridge.dictionary.dtype  # type: ignore[attr-defined]
+    if mean is not None:
+        common = jnp.result_type(rows, mean)
+        mean = matmul(rows.astype(common), mean.reshape(len(mean), -1).astype(common))
+
+    def variance_of(row: Array) -> Array:
+        if places is not None:
+            row = jnp.zeros(len(unit), row.dtype).at[places].set(row)
+        # Under a real posterior, the two parts of a complex row have variances that add.
+        parts = (
+            jnp.stack([row.real, row.imag])
+            if is_complex(row) and dtype.kind != "c"
+            else row[None].conj()
+        )
+        wanted = ridge.deviations * ridge.scores_of_weights((parts * unit).astype(dtype))
+        size = lax.stop_gradient(jnp.abs(wanted).max())
+        silence = jnp.zeros((len(parts), setting.problem.sensors), dtype)
+        solved = ridge.solve(silence, _exact(ridge), prior=safe_divide(wanted, size))
+        return (abs2(solved.shrunk).sum() + abs2(solved.residual).sum()) * size * size
+
+    status = first_fault(
+        (setting.status != 0, setting.status), (~jnp.isfinite(rows.sum()), Status.BAD_ROWS)
+    )
+    return (mean, lax.map(variance_of, rows)[:, None]), status
+
+
+@partial(checked, static="count")
+def _sample(
+    inputs: Inputs, gamma: Array, mean: Array, key: Array, count: int
+) -> tuple[Array, Array]:
+    setting, ridge, unit = _prepared(inputs, gamma)
+
+    def error(key: Array) -> Array:
+        shrunk = draw(ridge, key, Accuracy(relative=1e-4), jax.random.normal).shrunk
+        return _user_atoms(setting.problem, unit * ridge.amplitudes(ridge.deviations * shrunk))[0]
+
+    snapshots = mean.size // len(mean)
+    errors = lax.map(error, jax.random.split(key, count * snapshots))
+    errors = errors.reshape(count, snapshots, len(mean)).mT
+    return mean + errors.reshape(count, *mean.shape), setting.status
