@@ -84,7 +84,7 @@ class Operator:
         if len(getattr(output, "shape", ())) != 1 or not output.size:
             shapes = jax.tree.map(lambda x: x.shape, output)
             raise ValueError(
-                f"the function of an Operator must give one vector, of shape (sensors,), not {shapes}"
+                f"the function of an Operator must give one vector, but its shape is {shapes}"
             )
         return function
 

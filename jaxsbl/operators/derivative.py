@@ -15,9 +15,9 @@ from jax.scipy.sparse.linalg import cg
 
 from jaxsbl.linalg import abs2, inner, safe_divide
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.operators.annealing import Estimates, learn_correlation
-from jaxsbl.operators.probes import DIFFERENTIABLE, draw, key_of, signs, smooth_probes
+from jaxsbl.operators.probes import DIFFERENTIABLE, Estimates, draw, key_of, signs, smooth_probes
 from jaxsbl.operators.ridge import Ridge, level_of, ridge_of
+from jaxsbl.operators.steps import step_correlation
 from jaxsbl.solvers.driver import Solution
 
 # The cost is a sum over the whole support, so a few probes give it and its gradient.
@@ -114,10 +114,7 @@ def _changes(
     """The changes in the weights and in γ, for changes in the scores and the precisions."""
     deviation = jnp.sqrt(level_of(optimum.parameters))
     shrunk = safe_divide(optimum.weights / deviation, ridge.deviations)
-    left = 1 / (1 + ridge.deviations**2 * optimum.precisions)
-
-    def per_block(values: Array) -> Array:
-        return values.reshape(-1, problem.size).sum(axis=1)
+    left, per_block = ridge.share_left(optimum.precisions), ridge.per_block
 
     def growth(change: Array) -> Array:
         """The relative change in γ that a change in the shrunk weights brings."""
@@ -140,16 +137,15 @@ def _changes(
 def _prior_change(problem: Problem, optimum: Optimum, moved: Array, gamma: Array) -> Array:
     def learned(weights: Array, gamma: Array) -> Array:
         parameters = optimum.parameters._replace(gamma=gamma)
-        weights = weights * lax.rsqrt(level_of(parameters))
-        return learn_correlation(
-            problem, ridge_of(problem, parameters), weights, optimum.precisions
-        )
+        ridge = ridge_of(problem, parameters)
+        shrunk = safe_divide(weights * lax.rsqrt(level_of(parameters)), ridge.deviations)
+        return step_correlation(problem, ridge, shrunk, optimum.precisions)
 
     return jax.jvp(learned, (optimum.weights, optimum.parameters.gamma), (moved, gamma))[1]
 
 
 def _errors(ridge: Ridge) -> Array:
-    """Draws of the weights from the posterior, less its mean, as the rows of a root of its covariance."""
+    """Rows whose outer products sum to about the posterior covariance of the weights."""
     each = lax.map(
         lambda number: draw(ridge, key_of(number), DIFFERENTIABLE).shrunk[0],
         jnp.arange(_GRADIENT_PROBES),

@@ -16,8 +16,9 @@ from jaxsbl.model.noises import Noise, ScaledNoise
 from jaxsbl.model.priors import Blocks, Clusters, Prior, Temporal
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
-from jaxsbl.operators.annealing import Job, anneal
+from jaxsbl.operators.annealing import anneal
 from jaxsbl.operators.derivative import Optimum, differentiable, with_cost
+from jaxsbl.operators.schedule import Job
 from jaxsbl.operators.setting import least_noise, set_up
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.newton import Newton

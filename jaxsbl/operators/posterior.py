@@ -18,8 +18,7 @@ from jaxsbl.model.parts import pytree
 from jaxsbl.model.problem import Problem
 from jaxsbl.model.status import Status, blank_if, checked, first_fault, is_invalid, report_if_direct
 from jaxsbl.model.whitening import whiten
-from jaxsbl.operators.annealing import MOST_SPREAD
-from jaxsbl.operators.probes import Probed, draw, more_probes, smooth_probes
+from jaxsbl.operators.probes import MOST_SPREAD, Probed, draw, more_probes, smooth_probes
 from jaxsbl.operators.ridge import Accuracy, Ridge, level_of, ridge_of
 from jaxsbl.operators.setting import Setting, set_up
 
@@ -87,7 +86,7 @@ def _posterior(inputs: Inputs, gamma: Array) -> tuple[Array | None, Array, Array
         samples = jnp.where(is_invalid(setting.status), 0, inputs.data).reshape(
             1, problem.sensors, -1
         )
-        # The dictionary's whitener also takes its entries to near 1, which the data must not follow.
+        # The dictionary's whitener also divides by the size of its entries.
         whitener = jnp.asarray(problem.dictionary.whitener) * setting.size
         samples = whiten(whitener, samples / setting.units.data)[0].T
         solved = ridge.solve(samples * lax.rsqrt(level_of(setting.parameters)), _exact(ridge))
@@ -105,7 +104,7 @@ def _posterior(inputs: Inputs, gamma: Array) -> tuple[Array | None, Array, Array
 
 def _variance_from(ridge: Ridge, probed: Probed, is_pooled: Array) -> Array:
     prior = ridge.deviations**2
-    variance = ridge.variances(prior / (1 + prior * probed.precisions(ridge, is_pooled)))
+    variance = ridge.variances(prior * ridge.share_left(probed.precisions(ridge, is_pooled)))
     if probed.errors is None:
         return variance
     # Coherent weights are correlated given the data, which only the draws themselves show.

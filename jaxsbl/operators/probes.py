@@ -1,6 +1,6 @@
 """Estimating each atom's *precision*, φᴴ Σ⁻¹ φ with that atom left out of Σ, by simulation.
 
-A probe draws weights from the prior and adds noise, and the posterior mean then misses those weights
+A probe simulates data from the prior and the noise, and the posterior mean then misses the weights
 by a draw from the posterior. With a precision S and p = γ S, an atom's squared score has the mean
 S / (1 + p), and its squared miss over γ has the mean 1 / (1 + p). So their ratio estimates S. It is
 never negative, and K probes give it to about √(2/K), however coherent the atoms are.
@@ -17,13 +17,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, safe_divide
+from jaxsbl.linalg import abs2, safe_divide, select
+from jaxsbl.model.problem import Problem
 from jaxsbl.model.transform import fixed_key
 from jaxsbl.operators.ridge import Accuracy, Ridge, Solved
 
 # A derivative takes this many probes, since a loop of unknown length cannot be reversed.
 _DERIVATIVE_PROBES = 8
 DIFFERENTIABLE = Accuracy(relative=1e-3)
+MOST_SPREAD = 0.1
+"""The `Probed.spread` up to which the shortcut holds, with a few snapshots."""
+# The share of a running average that each step renews.
+_RENEWED = 0.25
 
 
 class Probed(NamedTuple):
@@ -84,7 +89,7 @@ def probe(ridge: Ridge, number: ArrayLike, accuracy: Accuracy) -> Probed:
     mean = jnp.mean(ratios, where=is_used)
     spread = safe_divide(jnp.mean(ratios**2, where=is_used), mean**2) / (1 + variance) - 1
     # A few coherent atoms would be lost in that mean, but they matter most if they are in use.
-    leverages = 1 - 1 / (1 + ridge.deviations**2 * pooled)
+    leverages = 1 - ridge.share_left(pooled)
     chance = 0.5 * leverages.sum() + 6 * jnp.sqrt(variance * jnp.sum(leverages**2)) + 8 * variance
     is_outlying = jnp.sum(leverages * (ratios - 1)) > chance
     is_outlying |= ratios.max() > 1.5 * variance * (jnp.log(len(ratios)) + 8)
@@ -103,7 +108,7 @@ def _block_variance(ridge: Ridge, scores: Array, precisions: Array) -> Array:
     size = ridge.dictionary.size
     if size == 1:
         return jnp.zeros((), scores.dtype)
-    q, s, squares = (x.reshape(-1, size).sum(axis=1) for x in (scores, precisions, precisions**2))
+    q, s, squares = map(ridge.per_block, (scores, precisions, precisions**2))
     is_unused = (ridge.deviations[::size] == 0) & (s > 0)
     total = jnp.sum(safe_divide((q - s) ** 2, squares), where=is_unused)
     return total / jnp.maximum(is_unused.sum(), 1)
@@ -116,13 +121,13 @@ def more_probes(
     is_unfinished: Callable[[Probed, Array], Array],
 ) -> tuple[Probed, Array]:
     """The sums of probes numbered from ``first``, and their count."""
-    one = jax.jit(probe, static_argnums=2)
+    one = jax.jit(lambda number: probe(ridge, number, accuracy))
 
     def add(state: tuple[Probed, Array]) -> tuple[Probed, Array]:
         total, count = state
-        return jax.tree.map(jnp.add, total, one(ridge, first + count, accuracy)), count + 1
+        return jax.tree.map(jnp.add, total, one(first + count)), count + 1
 
-    blank = jax.tree.map(jnp.zeros_like, one.eval_shape(ridge, first + jnp.int32(0), accuracy))
+    blank = jax.tree.map(jnp.zeros_like, one.eval_shape(first + jnp.int32(0)))
     return lax.while_loop(lambda state: is_unfinished(*state), add, (blank, jnp.int32(0)))
 
 
@@ -130,3 +135,70 @@ def smooth_probes(ridge: Ridge) -> Probed:
     """The sums of a few probes, with a derivative."""
     each = jax.checkpoint(lambda number: probe(ridge, number, DIFFERENTIABLE))
     return jax.tree.map(lambda x: x.sum(axis=0), lax.map(each, jnp.arange(_DERIVATIVE_PROBES)))
+
+
+class Estimates(NamedTuple):
+    """Running averages of the probes of a fit."""
+
+    precisions: Array
+    probes: Array
+    """How many the precisions average."""
+    is_pooled: Array
+    """Whether the shortcut has held so far. Once it has failed, it is not tried again."""
+    spread: Array
+    block_variance: Array
+
+
+def no_estimates(ridge: Ridge) -> Estimates:
+    """Those before any probe."""
+    zero = jnp.zeros((), ridge.norms.dtype)
+    return Estimates(ridge.norms, zero, jnp.array(True), zero, zero)
+
+
+def probes_in_a_step(problem: Problem) -> int:
+    """Without the shortcut. Many snapshots make a small excess of q/s significant."""
+    return max(2 if jnp.iscomplexobj(problem.data) else 4, problem.data.shape[2] // 2)
+
+
+def with_new_probes(
+    problem: Problem,
+    ridge: Ridge,
+    before: Estimates,
+    accuracy: Accuracy,
+    step: Array,
+    is_wanted: Array,
+    is_averaging: Array,
+) -> Estimates:
+    """Add the probes of a step. Each has its own, so that their errors average out."""
+    many, most_spread = (
+        probes_in_a_step(problem),
+        MOST_SPREAD / jnp.maximum(problem.snapshots / 4, 1),
+    )
+
+    def renewed(average: Array, value: Array) -> Array:
+        return average + _RENEWED * (value - average)
+
+    def is_pooled(probed: Probed, count: Array) -> Array:
+        holds = (probed.outliers == 0) & (renewed(before.spread, probed.spread) < most_spread)
+        return before.is_pooled & (count == 1) & holds
+
+    def is_unfinished(probed: Probed, count: Array) -> Array:
+        return is_wanted & (count < many) & ~is_pooled(probed, count)
+
+    probed, count = more_probes(ridge, step * many, accuracy, is_unfinished)
+    # While γ moves, earlier probes soon mislead, and count only half as much as these.
+    kept = (
+        jnp.minimum(before.probes, jnp.where(is_averaging, jnp.inf, many / 2)) * ~before.is_pooled
+    )
+    misses = kept * ridge.share_left(before.precisions)
+    total = probed._replace(
+        scores=probed.scores + misses * before.precisions, misses=probed.misses + misses
+    )
+    after = Estimates(
+        precisions=total.precisions(ridge, is_pooled(probed, count)) * (ridge.norms > 0),
+        probes=kept + count,
+        is_pooled=is_pooled(probed, count),
+        spread=renewed(before.spread, probed.spread),
+        block_variance=renewed(before.block_variance, probed.block_variance / count),
+    )
+    return select(is_wanted, after, before)

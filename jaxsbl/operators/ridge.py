@@ -38,6 +38,11 @@ class Solved(NamedTuple):
     error: Array
     """What `Accuracy.absolute` bounds."""
 
+    @property
+    def quadratic(self) -> Array:
+        """yᴴ Σ⁻¹ y summed over the rows, if the prior's mean was 0."""
+        return abs2(self.residual).sum() + abs2(self.shrunk).sum()
+
 
 class Ridge(NamedTuple):
     """The system (I + D Φᴴ Φ D) z = D Φᴴ y + ξ, whose weights are D z."""
@@ -49,8 +54,15 @@ class Ridge(NamedTuple):
     """D, the root of γ over the noise for each atom."""
     norms: Array
     """About the diagonal of Φᴴ Φ."""
-    rows: ArrayLike = 1.0
-    """1 for each sensor that is used, and 0 for any that is held out."""
+    is_used: Array | None = None
+    """Which sensors are not held out, if any are."""
+
+    def per_block(self, values: Array) -> Array:
+        return values.reshape(-1, self.dictionary.size).sum(axis=1)
+
+    def share_left(self, precisions: Array) -> Array:
+        """Each weight's posterior variance over its prior variance."""
+        return 1 / (1 + self.deviations**2 * precisions)
 
     def amplitudes(self, weights: Array) -> Array:
         return weights if self.root is None else mix_blocks(weights, self.root.T)
@@ -63,7 +75,8 @@ class Ridge(NamedTuple):
         return self.dictionary.apply(self.amplitudes(weights))
 
     def adjoint(self, data: Array) -> Array:
-        return self.scores_of_weights(self.dictionary.adjoint(data * self.rows))
+        data = data if self.is_used is None else data * self.is_used
+        return self.scores_of_weights(self.dictionary.adjoint(data))
 
     def scores_of_weights(self, scores: Array) -> Array:
         """The adjoint of `amplitudes`."""
@@ -82,21 +95,14 @@ class Ridge(NamedTuple):
     def solve(
         self, data: Array, accuracy: Accuracy, prior: ArrayLike = 0.0, start: Array | None = None
     ) -> Solved:
-        """Minimise |data − Φ D z|² + |z − prior|². Without weights to ``start`` at, it has a derivative."""
-        deviations, balance, is_used = self.deviations, self.balance, self.deviations > 0
-        count = jnp.sqrt(jnp.maximum(is_used.sum(), 1).astype(deviations.dtype))
-        right = balance * (deviations * self.adjoint(data) + is_used * prior)
+        """Minimise |data − Φ D z|² + |z − prior|². It has a derivative unless given a start."""
+        deviations, balance, is_free = self.deviations, self.balance, self.deviations > 0
+        count = jnp.sqrt(jnp.maximum(is_free.sum(), 1).astype(deviations.dtype))
+        right = balance * (deviations * self.adjoint(data) + is_free * prior)
         first = None if start is None else safe_divide(start, deviations * balance)
-        absolute, relative, steps = accuracy
-        found: Any = cg(
-            self.balanced,
-            right,
-            first,
-            tol=relative,
-            atol=absolute * count,
-            maxiter=steps,  # type: ignore[arg-type]
-        )[0]
-        shrunk = jnp.where(is_used, balance * found, prior)
+        limits: Any = {"tol": accuracy.relative, "atol": accuracy.absolute * count}
+        found = cg(self.balanced, right, first, maxiter=accuracy.steps, **limits)[0]
+        shrunk = jnp.where(is_free, balance * found, prior)
         residual = data - self.apply(deviations * shrunk)
         scores = self.adjoint(residual)
         # One step of Jacobi's method costs nothing, and spares the scores of strong atoms from
