@@ -89,7 +89,7 @@ def lasso(task, iterations=2000):
     """The error and the time of PyLops's FISTA, at the best of penalties that fall by halves."""
     import pylops
 
-    forward, backward = ((lambda x, f=jax.jit(f): np.array(f(x))) for f in products(task))
+    forward, backward = ((lambda x, f=f: np.array(f(x))) for f in map(jax.jit, products(task)))
     shape = len(task.data), task.operator.atoms
     operator = pylops.FunctionOperator(forward, backward, *shape, dtype="float32")
     largest = np.abs((operator.H @ operator).eigs(1, symmetric=True, tol=1e-2)[0])

@@ -25,9 +25,11 @@ from jaxsbl.model.arrays import as_array, as_given
 from jaxsbl.model.inputs import Covariance, Data
 from jaxsbl.model.masks import find_measured, keep
 from jaxsbl.model.noises import Noise, ScaledNoise
+from jaxsbl.model.operator import Operator
 from jaxsbl.model.precision import is_single, picks_precision, retry_in_double
 from jaxsbl.model.status import PRECISION_FAULTS, ConvergenceWarning, is_invalid, raise_if_direct
-from jaxsbl.programs import compile_current, require_direct_call, without_jit
+from jaxsbl.model.capturing import without_jit
+from jaxsbl.programs import compile_current, require_direct_call
 from jaxsbl.workers import workers
 
 # A converged optimiser still jitters above its best cost. A run has diverged if it ends higher than
@@ -75,7 +77,7 @@ class _Point(NamedTuple):
 
 @picks_precision
 def learn(
-    build_dictionary: Callable[[Any], ArrayLike],
+    build_dictionary: Callable[[Any], ArrayLike | Operator],
     params: Any,
     data: Data,
     *,
@@ -90,8 +92,8 @@ def learn(
     Parameters
     ----------
     build_dictionary
-        A function that JAX can differentiate. Each call sees the current values of the globals,
-        closure and attributes that it and the optimiser read.
+        A function that JAX can differentiate, which gives an array or an `Operator`. Each call sees
+        the current values of the globals, closure and attributes that it and the optimiser read.
     params
         Its starting argument: any pytree of real or complex arrays.
     data
@@ -175,7 +177,7 @@ def _measured_part(
         noise = as_given("noise", noise)
     if np.ma.is_masked(sets):
         # The sets take the part of bins, which must all have one mask.
-        rows = jax.eval_shape(lambda: build(params)).ndim - 1
+        rows = getattr(jax.eval_shape(lambda: build(params)), "ndim", 2) - 1
         atom = np.ones((*sets.shape[: rows + 1], 1))
         sensors, snapshots = find_measured(atom, sets, None, is_covariance)
         sets = keep(
@@ -190,8 +192,11 @@ def _measured_part(
     return build, replace(data, matrix=sets) if isinstance(data, Covariance) else sets, options
 
 
-def _measured_rows(build: Callable, kept: np.ndarray | None, axis: int, params: Any) -> Array:
-    return keep(jnp.asarray(build(params)), kept, axis)
+def _measured_rows(build: Callable, kept: np.ndarray | None, axis: int, params: Any) -> Any:
+    dictionary = build(params)
+    if isinstance(dictionary, Operator):
+        return Operator(lambda x: keep(dictionary.function(x), kept, 0), dictionary.atoms)
+    return keep(jnp.asarray(dictionary), kept, axis)
 
 
 def _warn_of_failure(first_cost: float, best: _Point, last: _Point) -> None:

@@ -132,7 +132,8 @@ def _advance(job: Job, state: State) -> State:
     estimates = with_new_probes(
         problem, ridge, state.estimates, accuracy, steps, ~is_polishing, plan.is_averaging
     )
-    traces, gamma = traces_of(ridge, mean, estimates.precisions), parameters.gamma / plan.level
+    precisions = estimates.relative * ridge.norms
+    traces, gamma = traces_of(ridge, mean, precisions), parameters.gamma / plan.level
     if job.prune:
         traces = traces._replace(q=traces.q * (~is_polishing | (gamma > 0)))
 
@@ -156,8 +157,11 @@ def _advance(job: Job, state: State) -> State:
         moved *= ~(is_leaving & (plan.stage == Stage.CUT) & (following.stage == Stage.POLISH))
     stepped = parameters._replace(gamma=moved * plan.level)
     if parameters.prior is not None:
-        learned = step_correlation(problem, ridge, mean.shrunk, estimates.precisions)
-        stepped = stepped._replace(prior=jnp.where(is_polishing, parameters.prior, learned))
+        learned = step_correlation(problem, ridge, mean.shrunk, precisions)
+        # Too much noise, or a threshold, hides all but the smoothest part of each block, and ρ
+        # would go to 1 and stay there.
+        is_clear = (plan.held > 0) & (target.max() == 1)
+        stepped = stepped._replace(prior=jnp.where(is_clear, learned, parameters.prior))
 
     gap = optimality(gamma, traces.s, traces.q)
     status = first_fault(

@@ -5,6 +5,7 @@ block. Eliminating γ from the derivatives of those two conditions leaves a symm
 The precisions move too, which is allowed for to first order by solving that system twice.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -40,9 +41,10 @@ def with_cost(
     """The optimum, from a solution whose cost is only tr(Σ⁻¹ S)."""
     parameters = solution.parameters
     probes = signs(key_of(0), (_COST_PROBES, weights.shape[1]), weights.dtype)
-    log_det = ridge_of(problem, parameters).log_det(probes)
+    ridge = ridge_of(problem, parameters)
+    log_det = ridge.log_det(probes)
     cost = solution.cost + log_det + problem.rank[0] * jnp.log(level_of(parameters))
-    return Optimum(parameters, cost, weights, estimates.precisions, estimates.is_pooled)
+    return Optimum(parameters, cost, weights, estimates.relative * ridge.norms, estimates.is_pooled)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -128,10 +130,15 @@ def _changes(
 
     direct = -safe_divide(per_block(left * (1 - left) * log_precisions), per_block(1 - left * left))
     right = ridge.balance * (ridge.deviations * push + shrunk * problem.per_atom(direct))
-    change = ridge.balance * cg(product, right, tol=_TOLERANCE, maxiter=_MOST_STEPS)[0]
+    # Called by itself on a tangent, cg could not be transposed.
+    change = ridge.balance * lax.custom_linear_solve(product, right, _solve, _solve)
     return deviation * ridge.deviations * change, optimum.parameters.gamma * (
         growth(change) + direct
     )
+
+
+def _solve(product: Callable, right: Array) -> Array:
+    return cg(product, right, tol=_TOLERANCE, maxiter=_MOST_STEPS)[0]
 
 
 def _prior_change(problem: Problem, optimum: Optimum, moved: Array, gamma: Array) -> Array:

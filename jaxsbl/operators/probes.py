@@ -140,9 +140,10 @@ def smooth_probes(ridge: Ridge) -> Probed:
 class Estimates(NamedTuple):
     """Running averages of the probes of a fit."""
 
-    precisions: Array
+    relative: Array
+    """Each precision over its atom's squared norm, which hardly changes while ρ is learned."""
     probes: Array
-    """How many the precisions average."""
+    """How many that averages."""
     is_pooled: Array
     """Whether the shortcut has held so far. Once it has failed, it is not tried again."""
     spread: Array
@@ -152,7 +153,7 @@ class Estimates(NamedTuple):
 def no_estimates(ridge: Ridge) -> Estimates:
     """Those before any probe."""
     zero = jnp.zeros((), ridge.norms.dtype)
-    return Estimates(ridge.norms, zero, jnp.array(True), zero, zero)
+    return Estimates(jnp.ones_like(ridge.norms), zero, jnp.array(True), zero, zero)
 
 
 def probes_in_a_step(problem: Problem) -> int:
@@ -190,12 +191,13 @@ def with_new_probes(
     kept = (
         jnp.minimum(before.probes, jnp.where(is_averaging, jnp.inf, many / 2)) * ~before.is_pooled
     )
-    misses = kept * ridge.share_left(before.precisions)
+    precisions = before.relative * ridge.norms
+    misses = kept * ridge.share_left(precisions)
     total = probed._replace(
-        scores=probed.scores + misses * before.precisions, misses=probed.misses + misses
+        scores=probed.scores + misses * precisions, misses=probed.misses + misses
     )
     after = Estimates(
-        precisions=total.precisions(ridge, is_pooled(probed, count)) * (ridge.norms > 0),
+        relative=safe_divide(total.precisions(ridge, is_pooled(probed, count)), ridge.norms),
         probes=kept + count,
         is_pooled=is_pooled(probed, count),
         spread=renewed(before.spread, probed.spread),

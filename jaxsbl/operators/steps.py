@@ -27,7 +27,7 @@ class Traces(NamedTuple):
     freedom: Array
     """The degrees of freedom, γ s."""
     slope: Array
-    """Their derivative in γ."""
+    """Their derivative in γ, were the block made of as many equal amplitudes as it is worth."""
     fisher: Array
     alone: Array
     """q/s as it would be without the block."""
@@ -47,7 +47,7 @@ def traces_of(ridge: Ridge, mean: Solved, precisions: Array) -> Traces:
         s=total(s),
         q=total(alone * left * left),
         freedom=total(s * ridge.deviations**2),
-        slope=total(s * left),
+        slope=total(precisions) / (1 + total(precisions * ridge.deviations**2) / amplitudes) ** 2,
         fisher=total(s * s),
         alone=safe_divide(total(alone), total(precisions)),
         amplitudes=amplitudes,
