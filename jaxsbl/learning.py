@@ -22,13 +22,13 @@ from jaxsbl.estimation.fitting import fit
 from jaxsbl.estimation.result import Fit
 from jaxsbl.interruption import keeping
 from jaxsbl.model.arrays import as_array, as_given
+from jaxsbl.model.capturing import without_jit
 from jaxsbl.model.inputs import Covariance, Data
 from jaxsbl.model.masks import find_measured, keep
 from jaxsbl.model.noises import Noise, ScaledNoise
 from jaxsbl.model.operator import Operator
 from jaxsbl.model.precision import is_single, picks_precision, retry_in_double
 from jaxsbl.model.status import PRECISION_FAULTS, ConvergenceWarning, is_invalid, raise_if_direct
-from jaxsbl.model.capturing import without_jit
 from jaxsbl.programs import compile_current, require_direct_call
 from jaxsbl.workers import workers
 

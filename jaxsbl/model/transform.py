@@ -1,12 +1,14 @@
 """An `Operator` or a sparse matrix, checked, and made dense if it is small."""
 
 from dataclasses import field, replace
+from enum import IntEnum, auto
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from scipy.sparse import issparse
 
 from jaxsbl.linalg import inner
@@ -62,27 +64,40 @@ class Transform:
             return self.function(rows[0].astype(self.domain))[None]
         return jax.vmap(self.function)(rows.astype(self.domain))
 
-    def status(self) -> Array:
-        """Whether the function is finite and linear, as tried on a few random vectors."""
-        keys = jax.random.split(fixed_key())
-        first, second = jax.random.normal(keys[0], (2, 1, self.shape[1]), self.dtype)
-        data = jax.random.normal(keys[1], (1, self.shape[0]), self.dtype)
+    def tried(self) -> tuple[Array, Array]:
+        """Whether it is finite and linear, and the size of its atoms, from a few random vectors."""
+        sensors, atoms = self.shape
+        numbers = jax.random.normal(fixed_key(Purpose.CHECK), (1, 2 * atoms + sensors), self.dtype)
+        first, second, data = jnp.split(numbers, [atoms, 2 * atoms], axis=1)
         factor = -3 + 2j if self.dtype.kind == "c" else -3
-        images = self.apply(jnp.concatenate([first, second, factor * first + second]))
+        inputs = jnp.stack([first, second, factor * first + second])
+        images, scores = jax.lax.map(self.apply, inputs), self.adjoint(data)
         size = jnp.abs(images[0]).max()
         is_additive = jnp.abs(factor * images[0] + images[1] - images[2]) <= 4 * _ROUNDING * size
         # A function that rounds, or stops a gradient, is not the linear map that JAX transposes.
-        gap = inner(images[0], data).sum() - inner(first, self.adjoint(data)).sum()
-        has_adjoint = jnp.abs(gap) <= _ROUNDING * size * self.shape[0] ** 0.5
-        return first_fault(
+        gap = inner(images[0], data).sum() - inner(first, scores).sum()
+        has_adjoint = jnp.abs(gap) <= _ROUNDING * size * sensors**0.5
+        status = first_fault(
             (~jnp.isfinite(images).all(), Status.BAD_DICTIONARY),
             (~(is_additive.all() & has_adjoint), Status.NOT_LINEAR),
         )
+        return status, jnp.abs(scores).max()
 
 
-def fixed_key() -> Array:
-    """The source of every random probe, whatever generator the user has chosen."""
-    return jax.random.key(0, impl="threefry2x32")
+class Purpose(IntEnum):
+    """What random numbers are for. Those for different purposes are independent."""
+
+    CHECK = auto()
+    NORMS = auto()
+    NOISE = auto()
+    WEIGHTS = auto()
+    HOLDING_OUT = auto()
+
+
+def fixed_key(purpose: Purpose, number: ArrayLike = 0) -> Array:
+    """The key of a random probe, whatever generator the user has chosen."""
+    # Threefry gives unrelated numbers for any two keys, and splitting would be slow to compile.
+    return jax.random.wrap_key_data(jnp.array([purpose, number], jnp.uint32), impl="threefry2x32")
 
 
 def matrix_or_transform(dictionary: Any, data: Any, needs_matrix: str | None) -> Any:
@@ -124,7 +139,7 @@ def _as_matrix(transform: Transform) -> tuple[Array, Array]:
     identity = jnp.eye(min(transform.shape), dtype=transform.dtype)
     is_tall = transform.shape[1] == len(identity)
     matrix = transform.apply(identity).T if is_tall else transform.adjoint(identity).conj()
-    return matrix, jax.lax.stop_gradient(transform).status()
+    return matrix, jax.lax.stop_gradient(transform).tried()[0]
 
 
 def _of_sparse(matrix: Any) -> Transform:

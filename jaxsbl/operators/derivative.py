@@ -16,7 +16,7 @@ from jax.scipy.sparse.linalg import cg
 
 from jaxsbl.linalg import abs2, inner, safe_divide
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.operators.probes import DIFFERENTIABLE, Estimates, draw, key_of, signs, smooth_probes
+from jaxsbl.operators.probes import DIFFERENTIABLE, Estimates, draw, signs, smooth_probes
 from jaxsbl.operators.ridge import Ridge, level_of, ridge_of
 from jaxsbl.operators.steps import step_correlation
 from jaxsbl.solvers.driver import Solution
@@ -40,7 +40,7 @@ def with_cost(
 ) -> Optimum:
     """The optimum, from a solution whose cost is only tr(Σ⁻¹ S)."""
     parameters = solution.parameters
-    probes = signs(key_of(0), (_COST_PROBES, weights.shape[1]), weights.dtype)
+    probes = signs(0, (_COST_PROBES, weights.shape[1]), weights.dtype)
     ridge = ridge_of(problem, parameters)
     log_det = ridge.log_det(probes)
     cost = solution.cost + log_det + problem.rank[0] * jnp.log(level_of(parameters))
@@ -154,7 +154,7 @@ def _prior_change(problem: Problem, optimum: Optimum, moved: Array, gamma: Array
 def _errors(ridge: Ridge) -> Array:
     """Rows whose outer products sum to about the posterior covariance of the weights."""
     each = lax.map(
-        lambda number: draw(ridge, key_of(number), DIFFERENTIABLE).shrunk[0],
+        lambda number: draw(ridge, number, DIFFERENTIABLE).shrunk[0],
         jnp.arange(_GRADIENT_PROBES),
     )
     return ridge.deviations * each / _GRADIENT_PROBES**0.5

@@ -18,7 +18,7 @@ from jaxsbl.model.parts import pytree
 from jaxsbl.model.problem import Problem
 from jaxsbl.model.status import Status, blank_if, checked, first_fault, is_invalid, report_if_direct
 from jaxsbl.model.whitening import whiten
-from jaxsbl.operators.probes import MOST_SPREAD, Probed, draw, more_probes, smooth_probes
+from jaxsbl.operators.probes import MOST_SPREAD, Probed, more_probes, smooth_probes
 from jaxsbl.operators.ridge import Accuracy, Ridge, level_of, ridge_of
 from jaxsbl.operators.setting import Setting, set_up
 
@@ -187,7 +187,10 @@ def _sample(
     setting, ridge, unit = _prepared(inputs, gamma)
 
     def error(key: Array) -> Array:
-        shrunk = draw(ridge, key, Accuracy(relative=1e-4), jax.random.normal).shrunk
+        sensors, dtype = setting.problem.sensors, ridge.dictionary.dtype
+        numbers = jax.random.normal(key, (1, sensors + len(unit)), dtype)
+        noise, prior = jnp.split(numbers, [sensors], axis=1)
+        shrunk = ridge.solve(noise, Accuracy(relative=1e-4), prior).shrunk
         return _user_atoms(setting.problem, unit * ridge.amplitudes(ridge.deviations * shrunk))[0]
 
     snapshots = mean.size // len(mean)

@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsbl.linalg import abs2, safe_divide, select
 from jaxsbl.model.problem import Problem
-from jaxsbl.model.transform import fixed_key
+from jaxsbl.model.transform import Purpose, fixed_key
 from jaxsbl.operators.ridge import Accuracy, Ridge, Solved
 
 # A derivative takes this many probes, since a loop of unknown length cannot be reversed.
@@ -52,32 +53,29 @@ class Probed(NamedTuple):
         return jnp.where(is_pooled, _pooled(ridge, self.scores, self.misses), own)
 
 
-def draw(ridge: Ridge, key: Array, accuracy: Accuracy, white: Callable | None = None) -> Solved:
-    """One probe. Its ``shrunk`` weights are a draw from the posterior, less its mean.
-
-    They have its covariance, and are also Gaussian if ``white`` is the normal in place of `signs`.
-    """
-    dictionary, (first, second) = ridge.dictionary, jax.random.split(key)
-    noise = jax.random.normal(first, (1, dictionary.matrix.shape[0]), dictionary.dtype)
+def draw(ridge: Ridge, number: ArrayLike, accuracy: Accuracy) -> Solved:
+    """One probe. Its ``shrunk`` weights have the posterior's covariance, and a mean of 0."""
+    dictionary = ridge.dictionary
+    shape = 1, dictionary.matrix.shape[0]
+    noise = jax.random.normal(fixed_key(Purpose.NOISE, number), shape, dictionary.dtype)
     return ridge.solve(
-        noise, accuracy, prior=(white or signs)(second, (1, len(ridge.norms)), dictionary.dtype)
+        noise, accuracy, prior=signs(number, (1, len(ridge.norms)), dictionary.dtype)
     )
 
 
-def signs(key: Array, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+def signs(number: ArrayLike, shape: tuple[int, int], dtype: np.dtype) -> Array:
     """Random numbers of modulus 1, whose squares add no error to an estimate."""
-    parts = jax.random.rademacher(key, (2, *shape), jnp.finfo(dtype).dtype)
+    # Each takes one bit of a random word, where jax.random.rademacher would take a whole word.
+    count = shape[0] * shape[1]
+    words = jax.random.bits(fixed_key(Purpose.WEIGHTS, number), (2, -(-count // 32), 1), jnp.uint32)
+    bits = (words >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(2, -1)[:, :count]
+    parts = (2 * bits.astype(jnp.finfo(dtype).dtype) - 1).reshape(2, *shape)
     return lax.complex(*parts) * 0.5**0.5 if dtype.kind == "c" else parts[0]
-
-
-def key_of(number: ArrayLike) -> Array:
-    """The key of a probe."""
-    return jax.random.fold_in(jax.random.fold_in(fixed_key(), 2**31 - 1), number)
 
 
 def probe(ridge: Ridge, number: ArrayLike, accuracy: Accuracy) -> Probed:
     """The sums of one probe."""
-    solved = draw(ridge, key_of(number), accuracy)
+    solved = draw(ridge, number, accuracy)
     scores, misses = abs2(solved.scores[0]), abs2(solved.shrunk[0])
     weights, is_used = ridge.deviations * solved.shrunk, ridge.norms > 0
     pooled = _pooled(ridge, scores, misses)

@@ -18,7 +18,8 @@ from jax.typing import ArrayLike
 from jaxsbl.estimation.pruning import significant_gain
 from jaxsbl.linalg import abs2, select
 from jaxsbl.model.problem import Problem
-from jaxsbl.operators.probes import Estimates, key_of, probes_in_a_step
+from jaxsbl.model.transform import Purpose, fixed_key
+from jaxsbl.operators.probes import Estimates, probes_in_a_step
 from jaxsbl.operators.setting import least_noise
 from jaxsbl.operators.steps import Traces
 from jaxsbl.solvers.base import Solver
@@ -94,7 +95,10 @@ def new_stage(stage: ArrayLike, level: Array, known_level: Array) -> Plan:
 def held_out(problem: Problem) -> Array:
     """The sensors that EXPLORE does not use."""
     share = min(_HELD_OUT, _MOST_HELD_OUT / problem.sensors)
-    return jax.random.bernoulli(key_of(2**30), share, (problem.sensors,)) & problem.measured[0]
+    return (
+        jax.random.bernoulli(fixed_key(Purpose.HOLDING_OUT), share, (problem.sensors,))
+        & problem.measured[0]
+    )
 
 
 def target_threshold(job: Job, plan: Plan, estimates: Estimates, traces: Traces) -> Array:

@@ -14,7 +14,7 @@ from jaxsbl.model.parts import pytree
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Units, scale
 from jaxsbl.model.status import first_fault, is_invalid
-from jaxsbl.model.transform import Transform, fixed_key
+from jaxsbl.model.transform import Purpose, fixed_key
 from jaxsbl.model.whitening import whiten
 
 # The probes that test whether the atoms have equal norms, and that measure them if not.
@@ -77,14 +77,10 @@ def set_up(inputs: Inputs, gamma: Array | None = None) -> Setting:
     """Check the values, whiten by a given noise, and estimate the norms of the atoms."""
     transform: Any = inputs.dictionary
     gamma = jnp.zeros(inputs.blocks, inputs.real_dtype) if gamma is None else gamma
-    held: Transform = lax.stop_gradient(transform)
-    fault = held.status()
+    fault, size = lax.stop_gradient(transform).tried()
     # All that `scale` needs of the dictionary is its number of rows and the size of its entries.
-    size = jnp.abs(
-        held.adjoint(jax.random.normal(fixed_key(), (1, held.shape[0]), held.dtype))
-    ).max()
     size = jnp.where((fault == 0) & (size > 0), size, 1).astype(inputs.real_dtype)
-    one_block = jnp.full((held.shape[0], inputs.prior.size), size)
+    one_block = jnp.full((transform.shape[0], inputs.prior.size), size)
     problem, parameters, units, status = scale(replace(inputs, dictionary=one_block), gamma)
     status = first_fault((fault != 0, fault), (True, status))
     dense, is_valid = problem.dictionary, ~is_invalid(status)
@@ -112,8 +108,7 @@ def _squared_norms(products: Products) -> Array:
 
     def add_probe(state: tuple[Array, Array]) -> tuple[Array, Array]:
         count, total = state
-        key = jax.random.fold_in(fixed_key(), count)
-        probe = jax.random.normal(key, (1, sensors), products.dtype)
+        probe = jax.random.normal(fixed_key(Purpose.NORMS, count), (1, sensors), products.dtype)
         return count + 1, total + abs2(products.adjoint(probe))[0]
 
     def is_unfinished(state: tuple[Array, Array]) -> Array:
