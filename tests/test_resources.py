@@ -44,7 +44,7 @@ def test_what_cannot_fit_in_memory_is_refused_by_size(rng, available):
         lambda: jaxsbl.posterior(dictionary, data, fit),
         lambda: beamformer.apply(data),
         lambda: jaxsbl.fit(square, wide, noise=1.0, solver=EM()),
-        lambda: jaxsbl.fit(eye_array(5000), wide),
+        lambda: jaxsbl.fit(eye_array(5000), wide, solver=EM()),
         lambda: jaxsbl.EM().init(square, wide, 1.0),
         lambda: jaxsbl.mvab(dictionary.T, wide),
         lambda: jaxsbl.doa.steering(dictionary.T, wide[:2500]),

@@ -139,8 +139,10 @@ def _advance(job: Job, state: State) -> State:
 
     target = target_threshold(job, plan, estimates, traces)
     threshold = jnp.minimum(target, plan.ceiling)
-    # Under a high threshold, coherent atoms that entered boldly would all leave again together.
-    least_share = manner.least_share / jnp.where(estimates.is_pooled, 1, threshold)
+    # Coherent atoms that entered boldly would all leave again together, the more so the more there
+    # are of them, and the higher the threshold.
+    restraint = threshold * jnp.maximum(manner.least_share * estimates.crowding, 1)
+    least_share = manner.least_share / jnp.where(estimates.is_pooled, 1, restraint)
     momentum = manner.momentum * state.velocity / deviation
     moved = step_gamma(traces, gamma, threshold, least_share, momentum)
     outcome = Outcome(

@@ -146,12 +146,17 @@ class Estimates(NamedTuple):
     """Whether the shortcut has held so far. Once it has failed, it is not tried again."""
     spread: Array
     block_variance: Array
+    crowding: Array
+    """The sum of an atom's squared coherences with every atom, as a mean over the atoms."""
 
 
 def no_estimates(ridge: Ridge) -> Estimates:
-    """Those before any probe."""
+    """Those before the first step."""
+    amplitudes = signs(0, (1, len(ridge.norms)), ridge.dictionary.dtype)
+    squares = abs2(ridge.adjoint(ridge.apply(amplitudes))).sum()
+    crowding = jnp.maximum(safe_divide(squares, jnp.sum(ridge.norms**2)), 1)
     zero = jnp.zeros((), ridge.norms.dtype)
-    return Estimates(jnp.ones_like(ridge.norms), zero, jnp.array(True), zero, zero)
+    return Estimates(jnp.ones_like(ridge.norms), zero, jnp.array(True), zero, zero, crowding)
 
 
 def probes_in_a_step(problem: Problem) -> int:
@@ -194,7 +199,7 @@ def with_new_probes(
     total = probed._replace(
         scores=probed.scores + misses * precisions, misses=probed.misses + misses
     )
-    after = Estimates(
+    after = before._replace(
         relative=safe_divide(total.precisions(ridge, is_pooled(probed, count)), ridge.norms),
         probes=kept + count,
         is_pooled=is_pooled(probed, count),

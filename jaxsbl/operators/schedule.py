@@ -33,9 +33,10 @@ _RISE, _COHERENT_RISE = 2.0, 1.4
 # The steps for which a stage holds its targets. With the shortcut it may end sooner, once it has
 # settled. Without, CUT first lets γ follow the threshold, and then averages the probes.
 _HOLD, _COHERENT_HOLD, _BEFORE_AVERAGING, _AVERAGED = 30, 10, 2, 16
-# EXPLORE holds out this share of the sensors, up to this many, and takes the noise this far below
-# their error.
-_HELD_OUT, _MOST_HELD_OUT, _CLEARANCE = 1 / 32, 256, 30
+# EXPLORE holds out one sensor in this many, within these counts.
+_HELD_OUT, _LEAST_HELD_OUT, _MOST_HELD_OUT = 32, 12, 256
+# It takes the noise this far below their error.
+_CLEARANCE = 30
 # What a block must gain while the noise is learned, beyond the cost of naming it.
 _PRICE = 2.0
 
@@ -94,11 +95,10 @@ def new_stage(stage: ArrayLike, level: Array, known_level: Array) -> Plan:
 
 def held_out(problem: Problem) -> Array:
     """The sensors that EXPLORE does not use."""
-    share = min(_HELD_OUT, _MOST_HELD_OUT / problem.sensors)
-    return (
-        jax.random.bernoulli(fixed_key(Purpose.HOLDING_OUT), share, (problem.sensors,))
-        & problem.measured[0]
-    )
+    rank = jnp.maximum(problem.rank[0], 1)
+    count = jnp.clip(rank / _HELD_OUT, jnp.minimum(_LEAST_HELD_OUT, rank / 4), _MOST_HELD_OUT)
+    chosen = jax.random.bernoulli(fixed_key(Purpose.HOLDING_OUT), count / rank, (problem.sensors,))
+    return chosen & problem.measured[0]
 
 
 def target_threshold(job: Job, plan: Plan, estimates: Estimates, traces: Traces) -> Array:
