@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxsbl.linalg import loop_until_stopped, safe_divide, select
 from jaxsbl.model.evidence import optimality
@@ -40,7 +41,7 @@ _MOST_ITERATIONS = 150
 class _Manner(NamedTuple):
     """How a step is taken."""
 
-    mean_error: float
+    mean_error: ArrayLike
     probe_error: float
     """Each is an `Accuracy.absolute`."""
     least_share: float

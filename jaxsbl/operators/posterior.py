@@ -4,6 +4,7 @@ estimated from probes.
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +16,15 @@ from jaxsbl.linalg import abs2, entry_point, matmul, safe_divide, sequential_on_
 from jaxsbl.model.arrays import is_complex
 from jaxsbl.model.inputs import Inputs
 from jaxsbl.model.parts import pytree
-from jaxsbl.model.problem import Problem
 from jaxsbl.model.status import Status, blank_if, checked, first_fault, is_invalid, report_if_direct
 from jaxsbl.model.whitening import whiten
 from jaxsbl.operators.probes import MOST_SPREAD, Probed, more_probes, smooth_probes
-from jaxsbl.operators.ridge import Accuracy, Ridge, level_of, ridge_of
+from jaxsbl.operators.ridge import Accuracy, Ridge, Solved, level_of, ridge_of
 from jaxsbl.operators.setting import Setting, set_up
 
 # The real probes that test the shortcut, and that estimate each variance if it fails.
 _FEW_PROBES, _MANY_PROBES = 4, 64
-_PROBE = Accuracy(0.01, steps=300)
+_PROBE, _DRAW = Accuracy(0.01, steps=300), Accuracy(relative=1e-4)
 # A mean is short of convergence if more than this is left, in the units of `Accuracy.absolute`.
 _UNSOLVED = 0.05
 
@@ -58,7 +58,7 @@ def operator_posterior(inputs: Inputs, gamma: Array) -> Posterior:
     """`posterior`, on arguments that have been checked."""
     mean, variance, status = _posterior(inputs, gamma)
     report_if_direct(variance, status, "posterior", stacklevel=5)
-    silence = np.zeros(inputs.dictionary.shape[0], inputs.data.dtype)
+    silence: Any = np.zeros(inputs.dictionary.shape[0], inputs.data.dtype)
     given = replace(inputs, data=silence, is_covariance=False, is_square=False)
     # The user may go on to change a NumPy array of their own, whose memory JAX would share.
     held = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, (given, gamma))
@@ -73,8 +73,12 @@ def _prepared(inputs: Inputs, gamma: Array) -> tuple[Setting, Ridge, Array]:
     return setting, ridge_of(problem, parameters), unit
 
 
-def _user_atoms(problem: Problem, rows: Array) -> Array:
-    places = problem.dictionary.matrix.places  # type: ignore[attr-defined]
+def _amplitudes(ridge: Ridge, unit: Array, solved: Solved) -> Array:
+    return _user_atoms(ridge, unit * ridge.amplitudes(ridge.deviations * solved.shrunk))
+
+
+def _user_atoms(ridge: Ridge, rows: Array) -> Array:
+    places = ridge.dictionary.matrix.places
     return rows if places is None else rows[..., places]
 
 
@@ -90,16 +94,17 @@ def _posterior(inputs: Inputs, gamma: Array) -> tuple[Array | None, Array, Array
         whitener = jnp.asarray(problem.dictionary.whitener) * setting.size
         samples = whiten(whitener, samples / setting.units.data)[0].T
         solved = ridge.solve(samples * lax.rsqrt(level_of(setting.parameters)), _exact(ridge))
-        mean = _user_atoms(problem, unit * ridge.amplitudes(ridge.deviations * solved.shrunk)).T
+        mean = _amplitudes(ridge, unit, solved).T
         mean, error = mean.reshape(-1, *inputs.data.shape[1:]), solved.error / len(samples) ** 0.5
-    variance = _user_atoms(problem, _variance(ridge) * unit * unit)
+    variance = _user_atoms(ridge, _variance(ridge) * unit * unit)
     status = first_fault(
         (setting.status != 0, setting.status),
         (setting.is_raised, Status.NEEDS_64_BITS),
         (~jnp.isfinite(variance).all(), Status.OUT_OF_RANGE),
         (error > _UNSOLVED, Status.STALLED),
     )
-    return *blank_if(is_invalid(status), (mean, variance)), status
+    mean, variance = blank_if(is_invalid(status), (mean, variance))
+    return mean, variance, status
 
 
 def _variance_from(ridge: Ridge, probed: Probed, is_pooled: Array) -> Array:
@@ -154,7 +159,7 @@ def _predict(
     inputs: Inputs, gamma: Array, mean: Array | None, rows: Array
 ) -> tuple[tuple[Array | None, Array], Array]:
     setting, ridge, unit = _prepared(inputs, gamma)
-    places, dtype = inputs.dictionary.places, ridge.dictionary.dtype  # type: ignore[attr-defined]
+    places, dtype = ridge.dictionary.matrix.places, ridge.dictionary.dtype
     if mean is not None:
         common = jnp.result_type(rows, mean)
         mean = matmul(rows.astype(common), mean.reshape(len(mean), -1).astype(common))
@@ -190,8 +195,7 @@ def _sample(
         sensors, dtype = setting.problem.sensors, ridge.dictionary.dtype
         numbers = jax.random.normal(key, (1, sensors + len(unit)), dtype)
         noise, prior = jnp.split(numbers, [sensors], axis=1)
-        shrunk = ridge.solve(noise, Accuracy(relative=1e-4), prior).shrunk
-        return _user_atoms(setting.problem, unit * ridge.amplitudes(ridge.deviations * shrunk))[0]
+        return _amplitudes(ridge, unit, ridge.solve(noise, _DRAW, prior))[0]
 
     snapshots = mean.size // len(mean)
     errors = lax.map(error, jax.random.split(key, count * snapshots))

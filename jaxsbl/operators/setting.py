@@ -26,8 +26,10 @@ _LEAST_NOISE = 8
 
 @pytree
 class Products(Dictionary):
-    """A `Dictionary` whose ``matrix`` is a `Transform`. It has no columns to give."""
+    """A `Dictionary` that has no columns to give."""
 
+    matrix: Any
+    """A `Transform`."""
     scales: Any = None
     """The factor on each atom that gives its block a mean squared norm of 1, or 0 for zeros."""
     norms: Any = None
@@ -39,14 +41,13 @@ class Products(Dictionary):
 
     def apply(self, amplitudes: Array) -> Array:
         """Φ x for each row x."""
-        transform: Any = self.matrix
-        return self._whitened(self.whitener, transform.apply(amplitudes * self.scales))
+        return self._whitened(self.whitener, self.matrix.apply(amplitudes * self.scales))
 
     def adjoint(self, data: Array) -> Array:
         """Φᴴ y for each row y."""
-        transform, whitener = self.matrix, jnp.asarray(self.whitener)
+        whitener = jnp.asarray(self.whitener)
         whitener = whitener if whitener.ndim == 2 else adjoint(whitener)
-        return transform.adjoint(self._whitened(whitener, data)) * self.scales  # type: ignore[attr-defined]
+        return self.matrix.adjoint(self._whitened(whitener, data)) * self.scales
 
     @staticmethod
     def _whitened(whitener: Any, rows: Array) -> Array:
@@ -94,8 +95,9 @@ def set_up(inputs: Inputs, gamma: Array | None = None) -> Setting:
     problem = replace(problem, dictionary=products, data=problem.data * is_valid, courses=None)
     units = units._replace(source=units.source / jnp.where(lengths > 0, lengths, 1))
 
+    # `scale` gives a noise of 0 the least level of a factorisation, which is far more than this.
     noise, least = parameters.noise, lax.stop_gradient(least_noise(problem))
-    is_zero = inputs.is_noise_given and jnp.ndim(inputs.noise) == 0 and inputs.noise == 0
+    is_zero = inputs.is_noise_given and jnp.all(jnp.asarray(inputs.noise) == 0)
     is_raised = inputs.is_noise_given & jnp.logical_not(is_zero) & jnp.any(2 * noise < least)
     noise = jnp.where((is_zero | is_raised) & (least > 0), least, noise)
     parameters = Parameters(parameters.gamma * lengths * lengths, noise, parameters.prior)
