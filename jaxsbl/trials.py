@@ -4,7 +4,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial, wraps
 from numbers import Integral
 from typing import Any
@@ -17,14 +17,25 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 from jaxsbl.interruption import keeping
-from jaxsbl.linalg import largest_array, require_memory
-from jaxsbl.programs import compile_current, require_direct_call, without_jit
+from jaxsbl.linalg import (
+    LARGEST_ARRAYS,
+    free_memory,
+    largest_array,
+    on_accelerator,
+    require_memory,
+    working_memory,
+)
+from jaxsbl.programs import Program, compile_current, require_direct_call, without_jit
 from jaxsbl.workers import workers
 
-# The most trials in one device's batch, and the most bytes in the batch's largest array. A CPU
-# gains nothing from a long batch, which would only delay the progress bar and Ctrl-C.
-_CPU_LIMITS = 64, 2**23
-_ACCELERATOR_LIMITS = 16_384, 2**29
+# The most trials in a CPU's batch, and the most bytes in its largest array. A CPU gains nothing
+# from a long batch, which would only delay the progress bar and Ctrl-C.
+_CPU_TRIALS, _CPU_BYTES = 64, 2**23
+# The longer an accelerator's batch, the less of its time goes to the last few trials. This stays
+# below 65,535, which is the most matrices that some of CUDA's batched routines take.
+_ACCELERATOR_TRIALS = 2**15
+# The share of the free memory that batches may fill. The free memory need not be in one piece.
+_USABLE = 0.5
 
 
 def monte_carlo(
@@ -51,7 +62,8 @@ def monte_carlo(
     args
         Arrays, or pytrees of them, that all trials share. New values do not compile again.
     batch_size
-        Trials that run together. By default it follows from the memory that one needs.
+        Trials that run together. By default it follows from the memory that one needs, and the
+        memory that the device has free.
     mesh
         Devices, on one host or several, that share each batch. Every process gets every result.
         By default, those of ``jax.set_mesh`` if that is in force.
@@ -93,28 +105,38 @@ def monte_carlo(
         with jax.set_mesh(mesh):
             shared = _place(mesh, (key, args))
             devices = 1 if mesh is None else mesh.size
+
+            def compile_for(each: int) -> Program:
+                batch = _batch_function(trial, devices * each, mesh)
+                return compile_current(batch, _span(numbers), *shared, place=partial(_place, mesh))
+
             if batch_size is None:
-                share = math.ceil(total / devices / threads)
-                batch_size = devices * _device_batch(trial, shared, mesh, share)
-            size = devices * math.ceil(min(batch_size, total) / devices)
-            batch = _batch_function(trial, size, mesh)
-            run = compile_current(batch, _span(numbers), *shared, place=partial(_place, mesh))
+                room = int(_USABLE * _free_on_each_device(mesh) / threads)
+                each = _device_batch(
+                    trial, shared, mesh, math.ceil(total / devices / threads), room
+                )
+                each, run = _compile_within(room, compile_for, each)
+            else:
+                each = math.ceil(min(batch_size, total) / devices)
+                run = compile_for(each)
+            size = devices * each
 
         shapes = run.output_shapes
         batch_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
         require_memory(batch_bytes // size * total, f"keeping the results of {total:,} trials")
         results = jax.tree.map(lambda x: np.empty((total, *x.shape[1:]), x.dtype), shapes)
 
-        def run_from(index: int) -> Any:
-            return jax.device_get(run(_span(numbers[index:]), *shared))
+        def run_from(index: int) -> int:
+            outputs = jax.device_get(run(_span(numbers[index:]), *shared))
+            count = min(size, total - index)
+            for whole, part in zip(*map(jax.tree.leaves, (results, outputs)), strict=True):
+                whole[index : index + count] = part[:count]
+            return count
 
         hidden = not progress or jax.process_index() > 0
         with workers(threads) as submit, tqdm(total=total, unit="trial", disable=hidden) as bar:
             futures = (submit(run_from, index) for index in range(0, total, size))
-            for outputs in _in_order(futures, ahead=2 * threads):
-                count = min(size, total - finished)
-                for whole, part in zip(*map(jax.tree.leaves, (results, outputs)), strict=True):
-                    whole[finished : finished + count] = part[:count]
+            for count in _in_order(futures, most_unfinished=2 * threads):
                 finished += count
                 bar.update(count)
     return results
@@ -190,14 +212,44 @@ def _on_each_device(mesh: Mesh | None, function: Callable) -> Callable:
     return jax.shard_map(explained, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
 
 
-def _device_batch(trial: Callable, shared: tuple, mesh: Mesh | None, share: int) -> int:
-    """Trials in one device's batch: a power of two, within the limits and its ``share`` of them."""
-    most, memory = _CPU_LIMITS if jax.default_backend() == "cpu" else _ACCELERATOR_LIMITS
+def _free_on_each_device(mesh: Mesh | None) -> float:
+    """The free bytes of the fullest device. All hosts get one number, and so one size of batch."""
+    if mesh is None:
+        return free_memory(list(jax.device_put(0).devices()))
+    own = np.array([free_memory(mesh.local_devices)], np.float32)
+    if not mesh.is_multi_process:
+        return own.item()
+    spread = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    each = jax.make_array_from_callback((mesh.size,), spread, lambda _: own)
+    return np.asarray(_place(mesh, (each,))[0]).min().item()
+
+
+def _device_batch(trial: Callable, shared: tuple, mesh: Mesh | None, share: int, room: int) -> int:
+    """Trials in one device's batch: at most its ``share``, and as many as should fit in ``room``.
+
+    Rounding down to a power of two lets later calls share the program, though memory has changed.
+    """
     # JAX has no old trace of a new lambda.
     one_trial = _on_each_device(mesh, lambda key, args: trial(key, *args))
     largest = largest_array(jax.make_jaxpr(one_trial)(*shared).jaxpr)
-    fitting = min(most, max(1, memory // largest), share)
-    return 1 << (fitting.bit_length() - 1)
+    fitting = room // (LARGEST_ARRAYS * largest)
+    if on_accelerator():
+        return min(_power_of_two(min(fitting, _ACCELERATOR_TRIALS)), share)
+    return _power_of_two(min(fitting, _CPU_BYTES // largest, _CPU_TRIALS, share))
+
+
+def _compile_within(
+    room: int, compile_for: Callable[[int], Program], each: int
+) -> tuple[int, Program]:
+    """Shorten a device's batch until the compiler confirms that it fits, or it has one trial."""
+    while (needed := working_memory((run := compile_for(each)).compiled)) > room and each > 1:
+        each = _power_of_two(each * room // needed)
+    return each, run
+
+
+def _power_of_two(count: int) -> int:
+    """The largest that does not exceed ``count``, or else 1."""
+    return 1 << (max(count, 1).bit_length() - 1)
 
 
 def _span(numbers: range) -> np.ndarray:
@@ -222,12 +274,16 @@ def _batch_function(trial: Callable, size: int, mesh: Mesh | None) -> Callable:
     return _on_each_device(mesh, _batch)
 
 
-def _in_order(futures: Iterator[Future], ahead: int) -> Iterator:
-    """The result of each future, with only a few started ahead, so that memory stays flat."""
+def _in_order(futures: Iterator[Future], most_unfinished: int) -> Iterator:
+    """The result of each future. Another starts when any ends, so a slow one holds up no other."""
     pending: deque[Future] = deque()
+    unfinished: set[Future] = set()
     for future in futures:
         pending.append(future)
-        if len(pending) > ahead:
+        unfinished.add(future)
+        if len(unfinished) > most_unfinished:
+            unfinished = wait(unfinished, return_when=FIRST_COMPLETED).not_done
+        while pending and pending[0].done():
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()

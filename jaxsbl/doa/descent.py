@@ -19,6 +19,8 @@ from jaxsbl.solvers.damping import Attempt, Descent, Quadratic, descend, newton_
 # While searching, a refinement ends at this promise in nats, or after this many steps.
 _ROUGH, _ROUGH_STEPS = 0.1, 20
 _FINE_STEPS = 300
+# A rough refinement usually takes this many attempts, so a batch on an accelerator takes as many.
+_PACE = 3
 
 
 class Fitting(Protocol):
@@ -71,7 +73,7 @@ def refine(method: Fitting, model: Any, is_last: Array) -> Refined:
     def unfinished(state: Descent) -> Array:
         return ~state.point.converged & (state.steps < most_steps)
 
-    return descend(method.scene.problem, first, attempt, unfinished).point
+    return descend(method.scene.problem, first, attempt, unfinished, _PACE).point
 
 
 def coordinate_step(

@@ -20,6 +20,7 @@ from jaxsbl.linalg import (
     diagonal,
     epsilon,
     identity_like,
+    in_any_member,
     largest,
     matmul,
     matvec,
@@ -72,10 +73,13 @@ def _solution_jvp(
 
 
 def on_support(gamma: Array, count: int, small: Callable, general: Callable, *args: Any) -> Any:
-    """``small(*args)`` if the support has at most ``count`` blocks, or else ``general(*args)``."""
+    """``small(*args)`` if the support has at most ``count`` blocks, or else ``general(*args)``.
+
+    A batch runs only one of them, which is ``general`` if any member needs that.
+    """
     # Without checkpoints, a derivative of each branch would store zeros for all the other keeps.
-    is_small = jnp.count_nonzero(gamma) <= count
-    return lax.cond(is_small, jax.checkpoint(small), jax.checkpoint(general), *args)
+    is_large = in_any_member(jnp.count_nonzero(gamma) > count)
+    return lax.cond(is_large, jax.checkpoint(general), jax.checkpoint(small), *args)
 
 
 def _change(
@@ -154,10 +158,17 @@ def _change(
 
 
 def _by_columns(function: Callable[[Array], Array], point: Array, is_wanted: Array) -> Array:
-    """Some columns of the Jacobian, one at a time, since each needs arrays as large as the data."""
+    """Some columns of the Jacobian, one at a time, since each needs arrays as large as the data.
+
+    The others are zeros, unless another member of a batch wants them.
+    """
     along = jax.linearize(function, point)[1]
-    columns = is_wanted, jnp.eye(len(point), dtype=point.dtype)
-    return lax.map(lambda each: lax.cond(each[0], along, jnp.zeros_like, each[1]), columns).T
+
+    def column(wanted_and_unit: tuple[Array, Array]) -> Array:
+        wanted, unit = wanted_and_unit
+        return lax.cond(in_any_member(wanted), along, jnp.zeros_like, unit)
+
+    return lax.map(column, (is_wanted, jnp.eye(len(point), dtype=point.dtype))).T
 
 
 def _solve_tied(hessian: Array, right: Array, free: Array, runs: Array) -> Array:

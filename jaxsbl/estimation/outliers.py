@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import gammaln
 
-from jaxsbl.linalg import abs2, entry_point, is_direct, matmul, safe_divide
+from jaxsbl.linalg import abs2, entry_point, in_any_member, is_direct, matmul, safe_divide, select
 from jaxsbl.model.inputs import Inputs
 
 R = TypeVar("R")
@@ -57,7 +57,11 @@ def reweighted(
     # The same loop, in a form that is compiled once and can be differentiated.
     def unless_settled(state: tuple, _round: None) -> tuple[tuple, None]:
         *_, following, is_settled = state
-        return lax.cond(is_settled, lambda: state, lambda: advance(following)), None
+
+        def step() -> tuple:
+            return select(is_settled, state, advance(following))
+
+        return lax.cond(in_any_member(~is_settled), step, lambda: state), None
 
     weights, result, _, no = jax.tree.map(jnp.zeros_like, jax.eval_shape(advance, first))
     return lax.scan(unless_settled, (weights, result, first, no), length=_MOST_ROUNDS)[0][:2]

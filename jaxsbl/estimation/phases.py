@@ -210,7 +210,8 @@ def _advance(job: _Job, state: _State) -> _State:
         parameters=state.plan.parameters, steps=jnp.int32(0)
     )
     start = state.progress._replace(solution=solution)
-    progress = minimize(solver, job.problem, _task(job, state.plan), start)
+    task = _task(job, state.plan)._replace(is_round=True)
+    progress = minimize(solver, job.problem, task, start)
 
     state, solution = state._replace(progress=progress), progress.solution
     if job.fallback is not None:

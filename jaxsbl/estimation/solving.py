@@ -22,6 +22,7 @@ from jaxsbl.linalg import (
     entry_point,
     is_direct,
     is_traced,
+    on_accelerator,
     safe_divide,
     sequential_on_cpu,
     stop_flag,
@@ -96,7 +97,7 @@ def fit_inputs(
 def _may_need_centring(inputs: Inputs) -> bool:
     # Looking at a dictionary that lies on an accelerator would copy it to the host.
     is_on_host = isinstance(inputs.dictionary, np.ndarray) or (
-        is_direct() and jax.default_backend() == "cpu"
+        is_direct() and jax.default_backend() == "cpu" and not on_accelerator()
     )
     return not is_complex(inputs.dictionary) and (
         not is_on_host or may_have_intercept(inputs.dictionary, inputs.measured)

@@ -2,6 +2,7 @@
 
 from jaxsbl.linalg.batching import sequential_on_cpu
 from jaxsbl.linalg.compiling import COMPILER_OPTIONS, entry_point, is_concrete, is_direct, is_traced
+from jaxsbl.linalg.devices import as_accelerator, is_for_batch, on_accelerator
 from jaxsbl.linalg.interrupts import loop_until_stopped, stop_flag
 from jaxsbl.linalg.lapack import (
     cholesky_solve,
@@ -12,7 +13,15 @@ from jaxsbl.linalg.lapack import (
     solve_positive,
     solve_upper,
 )
-from jaxsbl.linalg.memory import largest_array, require_memory, require_working_memory
+from jaxsbl.linalg.loops import brief_loop, in_any_member
+from jaxsbl.linalg.memory import (
+    LARGEST_ARRAYS,
+    free_memory,
+    largest_array,
+    require_memory,
+    require_working_memory,
+    working_memory,
+)
 from jaxsbl.linalg.products import (
     abs2,
     adjoint,
@@ -55,11 +64,14 @@ from jaxsbl.linalg.threads import single_threaded_lapack
 
 __all__ = [
     "COMPILER_OPTIONS",
+    "LARGEST_ARRAYS",
     "Spectrum",
     "Whitener",
     "abs2",
     "adjoint",
+    "as_accelerator",
     "branch",
+    "brief_loop",
     "cholesky_solve",
     "cholesky_whitener",
     "column_sums",
@@ -75,13 +87,16 @@ __all__ = [
     "follow_root",
     "follow_whitened",
     "follow_whitener",
+    "free_memory",
     "gram",
     "identity_like",
+    "in_any_member",
     "inflation",
     "inner",
     "invert_positive",
     "is_concrete",
     "is_direct",
+    "is_for_batch",
     "is_sharded",
     "is_traced",
     "is_well_conditioned",
@@ -90,6 +105,7 @@ __all__ = [
     "loop_until_stopped",
     "matmul",
     "matvec",
+    "on_accelerator",
     "principal_axes",
     "pseudo_inverse",
     "qr",
@@ -109,4 +125,5 @@ __all__ = [
     "stop_flag",
     "tail_projector",
     "times_adjoint",
+    "working_memory",
 ]

@@ -1,4 +1,4 @@
-"""Batches on a CPU run one member at a time.
+"""What ``vmap`` means on each device. On a CPU, a batch runs one member at a time.
 
 That is faster for an iterative solver, which then neither waits for the slowest trial nor runs
 both sides of each branch. It is also what makes ``vmap`` safe. jaxlib 0.10 spreads a batched
@@ -7,17 +7,56 @@ for the thread that the other holds. An unbatched call never waits.
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import jax
 from jax import lax
 
+from jaxsbl.linalg.devices import is_switched, on_accelerator
+from jaxsbl.linalg.lockstep import in_lockstep
+
 R = TypeVar("R")
 
 
 def sequential_on_cpu(function: Callable[..., R]) -> Callable[..., R]:
-    """Make ``vmap`` of a function of pytrees a loop on a CPU. Derivatives stop at its inputs."""
+    """Make ``vmap`` of a function of pytrees a loop on a CPU, and `lockstep` on an accelerator.
+
+    Derivatives stop at its inputs.
+    """
+
+    def over_batch(in_turn: Callable, together: Callable) -> Any:
+        in_step = partial(together, partial(in_lockstep, function))
+        if not on_accelerator():
+            return in_turn()
+        # A machine that has an accelerator can still be told to run a program on its CPU.
+        return in_step() if is_switched() else lax.platform_dependent(cpu=in_turn, default=in_step)
+
+    return _with_batch_rule(function, over_batch)
+
+
+def sequential_lapack(
+    kernel: Callable[..., R], substitute: Callable[..., R] | None = None
+) -> Callable[..., R]:
+    """Make ``vmap`` of a factorisation a loop wherever a CPU runs it, even `as_accelerator`.
+
+    An accelerator batches the ``substitute`` in its place, if there is one.
+    """
+
+    def over_batch(in_turn: Callable, together: Callable) -> Any:
+        if substitute is not None and on_accelerator():
+            return together(substitute)
+        return lax.platform_dependent(cpu=in_turn, default=partial(together, kernel))
+
+    return _with_batch_rule(kernel, over_batch)
+
+
+def _with_batch_rule(function: Callable[..., R], over_batch: Callable) -> Callable[..., R]:
+    """``function``, whose ``vmap`` is ``over_batch(in_turn, together)``.
+
+    ``in_turn()`` runs the function on one member after another, and ``together(other)`` is the
+    plain ``vmap`` of any function of the same arguments.
+    """
     batchable = jax.custom_batching.custom_vmap(function)
 
     @batchable.def_vmap
@@ -35,9 +74,9 @@ def sequential_on_cpu(function: Callable[..., R]) -> Callable[..., R]:
             only = member(batchable, jax.tree.map(lambda stack: stack[0], stacks))
             results = jax.tree.map(lambda result: result[None], only)
         else:
-            results = lax.platform_dependent(
-                cpu=lambda: lax.map(lambda rows: member(batchable, rows), stacks),
-                default=lambda: jax.vmap(lambda rows: member(function, rows))(stacks),
+            results = over_batch(
+                lambda: lax.map(partial(member, batchable), stacks),
+                lambda run: jax.vmap(partial(member, run))(stacks),
             )
         return results, jax.tree.map(lambda _: True, results)
 

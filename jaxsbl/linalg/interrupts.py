@@ -17,6 +17,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsbl.linalg.compiling import is_direct
+from jaxsbl.linalg.devices import on_accelerator
+from jaxsbl.linalg.loops import paced_loop
 
 T = TypeVar("T")
 
@@ -44,7 +46,7 @@ def stop_flag() -> Iterator[Array | None]:
     The result has then been abandoned, so no one sees a loop cut short. Only a direct call on a
     CPU has a flag.
     """
-    if not is_direct() or jax.default_backend() != "cpu":
+    if not is_direct() or on_accelerator() or jax.default_backend() != "cpu":
         yield None
         return
     flag = _flag()
@@ -58,11 +60,15 @@ def stop_flag() -> Iterator[Array | None]:
 
 
 def loop_until_stopped(
-    stop: Array | None, unfinished: Callable[[T], Any], advance: Callable[[T], T], first: T
+    stop: Array | None,
+    unfinished: Callable[[T], Any],
+    advance: Callable[[T], T],
+    first: T,
+    pace: int | None = None,
 ) -> T:
-    """``lax.while_loop``, which also ends once the flag ``stop`` is raised."""
+    """`paced_loop`, which also ends once the flag ``stop`` is raised."""
     if stop is None:
-        return lax.while_loop(unfinished, advance, first)
+        return paced_loop(unfinished, advance, first, pace)
 
     # Reading the flag's two entries in turn keeps XLA from reading it once, before the loop.
     def running(carry: tuple[T, Array]) -> Array:

@@ -1,19 +1,22 @@
 """Factorisations that are safe to batch. None is differentiable: `roots` adds the derivatives."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsbl.linalg.batching import sequential_on_cpu
+from jaxsbl.linalg.batching import sequential_lapack
+from jaxsbl.linalg.by_products import cholesky_qr
 
 
-def _batched(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _batched(
+    kernel: Callable[..., Any], substitute: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
     """Extend a function of single matrices over leading axes, which all arguments share."""
-    safe = sequential_on_cpu(kernel)
+    safe = sequential_lapack(kernel, substitute)
 
     @jax.jit
     @wraps(kernel)
@@ -74,7 +77,7 @@ def principal_axes(root: Array) -> tuple[Array, Array]:
     return jnp.pad(values**2, (0, len(root) - len(values))), vectors
 
 
-@_batched
+@partial(_batched, substitute=partial(cholesky_qr, cholesky_solve=cholesky_solve))
 def qr(tall: Array) -> tuple[Array, Array]:
     """Orthonormal columns Q and a square, upper triangular R, with Q R = ``tall``."""
     return lax.linalg.qr(tall, full_matrices=False)

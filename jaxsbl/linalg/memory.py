@@ -1,10 +1,10 @@
-"""Refusing a program that needs more memory than is free.
+"""How much memory is free, and refusing a program that needs more.
 
 The system would grant the memory, and kill the process when it came to be used. An accelerator's
 allocator refuses by itself, so only programs for a CPU are checked.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 # No program here needs more working memory than this many times its largest array.
-_LARGEST_ARRAYS = 24
+LARGEST_ARRAYS = 24
 # Asking the system what is free takes longer than a call that needs fewer bytes than this.
 _NEGLIGIBLE = 2**24
 
@@ -53,6 +53,25 @@ def _room_in_group(folder: Path, limit_file: str, use_file: str, prefix: str) ->
     return [limit - used + cached]
 
 
+def free_memory(devices: Sequence[Any]) -> int:
+    """Bytes that each of some devices of this process can still take."""
+
+    def room(device: Any) -> int:
+        statistics = device.memory_stats() or {}
+        if "bytes_limit" in statistics:
+            return statistics["bytes_limit"] - statistics["bytes_in_use"]
+        # A CPU's devices keep no count, and share the machine's memory.
+        return available_memory() // len(devices)
+
+    return min(map(room, devices))
+
+
+def working_memory(program: jax.stages.Compiled) -> int:
+    """Bytes that the results and the scratch space of a compiled program take on each device."""
+    sizes: Any = program.memory_analysis()
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
+
 def require_memory(size: int, subject: str) -> None:
     """Raise ``MemoryError`` if ``size`` bytes are not available."""
     if size > _NEGLIGIBLE and size > (available := available_memory()):
@@ -65,13 +84,12 @@ def require_memory(size: int, subject: str) -> None:
 def require_working_memory(program: jax.stages.Compiled) -> None:
     """Raise unless the results and the scratch space of a compiled program fit in memory."""
     if jax.default_backend() == "cpu":
-        sizes: Any = program.memory_analysis()
-        require_memory(sizes.temp_size_in_bytes + sizes.output_size_in_bytes, "this call")
+        require_memory(working_memory(program), "this call")
 
 
 def may_exceed_memory(largest: int) -> bool:
     """Whether a program whose largest array has this many bytes must be compiled to be checked."""
-    most = _LARGEST_ARRAYS * largest
+    most = LARGEST_ARRAYS * largest
     return jax.default_backend() == "cpu" and most > _NEGLIGIBLE and most > available_memory()
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsbl.linalg import is_sharded, matmul
+from jaxsbl.linalg import is_for_batch, is_sharded, matmul, on_accelerator
 from jaxsbl.model.parts import STATIC, pytree
 from jaxsbl.model.unequal import Layout
 from jaxsbl.model.whitening import whiten
@@ -19,6 +19,9 @@ R = TypeVar("R")
 
 # A tile of this many atoms stays in a CPU's cache.
 _TILE_ATOMS = 2048
+# Each tile costs an accelerator several launches, so its tiles serve only to bound the memory.
+# These are the bytes of one for a single fit, and for each member of a batch.
+_SINGLE_TILE_BYTES, _MEMBER_TILE_BYTES = 2**28, 2**24
 
 
 @pytree
@@ -56,9 +59,23 @@ class Dictionary:
         return self.matrix.shape[2] > 4 * _TILE_ATOMS
 
     @property
+    def has_many_tiles(self) -> bool:
+        """Whether it is large, and more than the device should whiten at once."""
+        return self.is_large and self.matrix.shape[2] > self._tile_atoms
+
+    @property
     def needs_tiles(self) -> bool:
         """Whether `over_tiles` pays."""
-        return self.is_large and not is_sharded(self.matrix)
+        return self.has_many_tiles and not is_sharded(self.matrix)
+
+    @property
+    def _tile_atoms(self) -> int:
+        if not on_accelerator():
+            return _TILE_ATOMS
+        bins, sensors, _ = self.matrix.shape
+        atom_bytes = bins * sensors * np.dtype(self.dtype).itemsize
+        tile_bytes = _MEMBER_TILE_BYTES if is_for_batch() else _SINGLE_TILE_BYTES
+        return max(tile_bytes // atom_bytes, _TILE_ATOMS)
 
     def columns(self) -> Array:
         """The whitened atoms."""
@@ -93,7 +110,7 @@ class Dictionary:
 
         Do not differentiate it: the reversed loop would add a dictionary of zeros for each tile.
         """
-        tile = min(-(-_TILE_ATOMS // self.size), self.blocks)
+        tile = min(-(-self._tile_atoms // self.size), self.blocks)
 
         def run(first: Array) -> R:
             matrix = lax.dynamic_slice_in_dim(self.matrix, first * self.size, tile * self.size, 2)

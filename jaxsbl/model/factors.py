@@ -20,6 +20,7 @@ from jaxsbl.linalg import (
     Whitener,
     abs2,
     adjoint,
+    brief_loop,
     cholesky_whitener,
     diagonal,
     epsilon,
@@ -188,7 +189,7 @@ def _in_sensor_space(problem: Problem, parameters: Parameters, near: SensorFacto
         return _Refinement(factor, failed, unfinished, state.passes + 1)
 
     first = _Refinement(near, jnp.zeros(problem.bins, bool), jnp.array(True), jnp.int32(1))
-    factor = lax.while_loop(lambda state: state.unfinished, refine, first).factor
+    factor = brief_loop(lambda state: state.unfinished, refine, first, usual=1, pace=1).factor
     return factor._replace(log_det=-2 * jnp.log(diagonal(factor.matrix)).sum(axis=-1))
 
 
@@ -208,6 +209,12 @@ def _signal_term(problem: Problem, parameters: Parameters) -> Array:
     return times_adjoint(columns * problem.per_atom(parameters.gamma), columns)
 
 
+class _Sum(NamedTuple):
+    total: Array
+    blocks: Array
+    """How many of the support's it covers."""
+
+
 def sum_over_support(
     problem: Problem, gamma: Array, term: Callable[[Problem, Array], Array], start: Array
 ) -> Array:
@@ -219,11 +226,13 @@ def sum_over_support(
     gamma = replicated(gamma, problem.dictionary.matrix)
     (support,) = jnp.nonzero(gamma, size=problem.blocks + tile, fill_value=problem.blocks)
 
-    def add_tile(number: Array, total: Array) -> Array:
-        blocks = lax.dynamic_slice_in_dim(support, number * tile, tile)
-        return total + term(problem.take(blocks), gamma.at[blocks].get(mode="fill", fill_value=0))
+    def add_tile(state: _Sum) -> _Sum:
+        blocks = lax.dynamic_slice_in_dim(support, state.blocks, tile)
+        added = term(problem.take(blocks), gamma.at[blocks].get(mode="fill", fill_value=0))
+        return _Sum(state.total + added, state.blocks + tile)
 
-    return lax.fori_loop(0, -(-jnp.count_nonzero(gamma) // tile), add_tile, start)
+    used, first = jnp.count_nonzero(gamma), _Sum(start, jnp.int32(0))
+    return brief_loop(lambda state: state.blocks < used, add_tile, first, usual=1, pace=1).total
 
 
 def _in_support_space(problem: Problem, parameters: Parameters) -> SupportFactor:

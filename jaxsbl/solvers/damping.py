@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxsbl.linalg import (
+    brief_loop,
     epsilon,
     identity_like,
     loop_until_stopped,
@@ -23,7 +24,10 @@ NEAR = 0.3
 
 _FIRST_DAMPING, _DAMPING_AFTER_FAILURE, _DAMPING_FACTOR = 1e-3, 1e-2, 10.0
 _MAX_FAILURES = 10
-_MAX_PIVOTS = 8
+_USUAL_PIVOTS, _MAX_PIVOTS = 3, 8
+# In support space an attempt costs far less than the scan around it, so a batch on an accelerator
+# takes this many between scans.
+_SUPPORT_SPACE_PACE = 3
 
 
 class Descent(NamedTuple):
@@ -52,8 +56,12 @@ def descend(
     first: Any,
     attempt: Callable[[Descent], Attempt],
     unfinished: Callable[[Descent], Array],
+    pace: int | None = None,
 ) -> Descent:
-    """Keep the attempts that lower the cost, and damp the next one more after each that fails."""
+    """Keep the attempts that lower the cost, and damp the next one more after each that fails.
+
+    ``pace`` is that of `linalg.loops.paced_loop`, if the usual one does not suit.
+    """
 
     def advance(state: Descent) -> Descent:
         trial = attempt(state)
@@ -70,7 +78,9 @@ def descend(
         return unfinished(state) & (state.failures < _MAX_FAILURES)
 
     damping, zero = jnp.asarray(_FIRST_DAMPING, problem.rank.dtype), jnp.int32(0)
-    return loop_until_stopped(problem.stop, continues, advance, Descent(first, damping, zero, zero))
+    pace = pace or (1 if problem.capacity is None else _SUPPORT_SPACE_PACE)
+    start = Descent(first, damping, zero, zero)
+    return loop_until_stopped(problem.stop, continues, advance, start, pace)
 
 
 class Quadratic(NamedTuple):
@@ -128,7 +138,9 @@ def _definite_minimum(hessian: Array, gradient: Array, damping: Array) -> Step:
         return Step(change, ~jnp.isnan(change[0]), jnp.isnan(change[0]), damping)
 
     first = Step(gradient, jnp.array(False), jnp.array(False), damping)
-    return lax.while_loop(lambda step: ~step.solved & (step.damping < 1e9), solve, first)
+    return brief_loop(
+        lambda step: ~step.solved & (step.damping < 1e9), solve, first, usual=1, pace=1
+    )
 
 
 class _Pivoting(NamedTuple):
@@ -168,4 +180,4 @@ def _bounded_minimum(hessian: Array, fallback: Array, gradient: Array, lower: Ar
     no, free = jnp.array(False), (lower < 0) | (gradient < 0)
     standing = Step(jnp.zeros_like(lower), no, no, jnp.zeros((), lower.dtype))
     first = _Pivoting(standing, jnp.zeros((), lower.dtype), free, jnp.int32(0))
-    return lax.while_loop(unfinished, pivot, first).best
+    return brief_loop(unfinished, pivot, first, usual=_USUAL_PIVOTS, pace=_MAX_PIVOTS).best

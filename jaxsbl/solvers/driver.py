@@ -61,6 +61,8 @@ class Task(NamedTuple):
     holds_prior: ArrayLike = False
     gives_up: Callable[[Solution], ArrayLike] = lambda _: False
     """Whether to stop early, as if the steps had run out."""
+    is_round: bool = False
+    """Whether the call is a round of the loop over phases, into which a batch merges its steps."""
 
 
 class Progress(NamedTuple):
@@ -87,7 +89,9 @@ def begin(problem: Problem, parameters: Parameters, learns_noise: bool = False) 
 def minimize(solver: Solver, problem: Problem, task: Task, start: Progress) -> Progress:
     """Step until the optimality meets the tolerance, the steps run out, or nothing moves."""
     start = start._replace(solution=start.solution._replace(status=jnp.int32(_RUNNING)))
-    if solver.uses_pools and problem.runs is None and pool_size(problem) < problem.blocks:
+    # Pools trade scans for more steps. That does not pay on a device that scans all in one tile.
+    is_worthwhile = problem.dictionary.has_many_tiles and pool_size(problem) < problem.blocks
+    if solver.uses_pools and problem.runs is None and is_worthwhile:
         return _over_pools(solver, problem, task, start)
     return _iterate(solver, problem, None, task, start)
 
@@ -162,13 +166,14 @@ def _iterate(
 
     parameters = first._replace(gamma=gamma)
     solution = start.solution._replace(parameters=parameters, optimality=unsolved(first).optimality)
-    return _while_running(problem, advance, start._replace(solution=solution))
+    # A batch finishes its pools together, so that one scan of the whole dictionary serves them all.
+    pace = 1 if task.is_round and pool is None else None
+    start = start._replace(solution=solution)
+    return loop_until_stopped(problem.stop, _is_running, advance, start, pace)
 
 
-def _while_running(
-    problem: Problem, advance: Callable[[Progress], Progress], first: Progress
-) -> Progress:
-    return loop_until_stopped(problem.stop, lambda x: x.solution.status == _RUNNING, advance, first)
+def _is_running(progress: Progress) -> Array:
+    return progress.solution.status == _RUNNING
 
 
 def _cancellation(problem: Problem, parameters: Parameters, factor: Factor) -> Array:
@@ -222,9 +227,9 @@ def _over_pools(solver: Solver, problem: Problem, task: Task, start: Progress) -
         gamma, is_first = solution.parameters.gamma, state.pools == 0
         restarts = is_first & task.restarts
         # A support that must be kept, and that the pool holds whole, needs no scan.
-        is_held = task.keeps_support & (jnp.count_nonzero(gamma) <= 3 * pool_size(problem) // 4)
-        s, q = lax.cond(
-            is_held & ~restarts,
+        is_held = jnp.count_nonzero(gamma) <= 3 * pool_size(problem) // 4
+        s, q = branch(
+            task.keeps_support is not False and task.keeps_support & is_held & ~restarts,
             lambda: (solution.s, solution.q),
             lambda: scan(factor.whitened(problem), solution.parameters),
         )
