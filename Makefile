@@ -14,18 +14,23 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The workers share one accelerator, so neither may reserve its memory.
-device: export XLA_PYTHON_CLIENT_PREALLOCATE = false
-device: test
-	$(BIN)/python -m bench.meg --alone
-	$(BIN)/python -m bench.trials
-	$(BIN)/python -m bench.gradients
+# A machine with an accelerator often has its own build of JAX, and no network. So this installs
+# nothing if either .venv or PYTHON can already import the package.
+device:
+	@for python in $(BIN)/python $(PYTHON); do \
+		if $$python -c "import jaxsbl" 2>/dev/null; then exec $$python -m bench.device; fi; \
+	done; \
+	$(MAKE) .venv/.device && $(BIN)/python -m bench.device
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.device: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.$(if $(shell command -v nvidia-smi),[cuda])'
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python

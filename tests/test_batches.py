@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 import jaxsbl
 from bench.problems import sparse
 from jaxsbl import EM, KCSBL, PCSBL, Blocks, Convex, MacKay, Newton, Status, doa
+from jaxsbl.linalg import as_accelerator
 
 KEY = jax.random.key(0)
 SOLVERS = [Newton(), EM(), MacKay(), Convex(), PCSBL(), KCSBL(inner_steps=2)]
@@ -90,7 +91,8 @@ def test_on_a_gpu_every_product_is_exact_and_nothing_calls_the_host(rng):
     export = jax.export.export(
         jax.jit(lambda *x: jax.tree.leaves(jax.vmap(everything)(*x))), platforms=["cuda"]
     )
-    module = export(*batch(rng)).mlir_module()
+    with as_accelerator():
+        module = export(*batch(rng)).mlir_module()
     products = re.findall(r"stablehlo\.(?:dot|convolution).*", module)
     assert len(products) > 500
     assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
