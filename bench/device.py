@@ -82,7 +82,9 @@ def gradients(trials):
 def kernel(trials, samples):
     points = np.linspace(-10, 10, samples)
     dictionary = problems.gaussian_kernel(points[:, None], 3.0)
-    data = np.sinc(points / np.pi) + 0.1 * problems.gaussian(problems.generator(), (trials, samples))
+    data = np.sinc(points / np.pi) + 0.1 * problems.gaussian(
+        problems.generator(), (trials, samples)
+    )
     arrays = dictionary.astype(np.float32), data.astype(np.float32)
     return Job(f"kernel regression, {samples} x {samples}", cost_with(), *arrays)
 
@@ -112,7 +114,9 @@ def measure(job):
     """Print the job's row, and return whether it converged and agreed with the CPU."""
     arguments = jax.device_put((job.shared, job.data))
     with as_accelerator():
-        compiled, compiling = timed(lambda: program(job).lower(*arguments).compile(COMPILER_OPTIONS))
+        compiled, compiling = timed(
+            lambda: program(job).lower(*arguments).compile(COMPILER_OPTIONS)
+        )
     (values, statuses), running = timed(compiled, *arguments)
     seconds = warm(compiled, *arguments)
     memory = working_memory(compiled) + sum(array.nbytes for array in arguments)

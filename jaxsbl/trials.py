@@ -99,7 +99,7 @@ def monte_carlo(
         if mesh is None and not jax.sharding.get_mesh().empty:
             mesh = jax.sharding.get_mesh()
         # One small trial cannot use several cores, but several batches at once can.
-        threads = _cores() if jax.default_backend() == "cpu" and mesh is None else 1
+        threads = 1 if on_accelerator() or mesh is not None else _cores()
         trial, total = without_jit(trial), len(numbers)
 
         with jax.set_mesh(mesh):

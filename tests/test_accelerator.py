@@ -11,7 +11,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxsbl
 from bench.problems import add_noise, correlated, gaussian, gaussian_kernel, line_array
 from jaxsbl import Blocks, Clusters, ImpulsiveNoise, Newton, ScaledNoise, SensorNoise, Temporal, doa
-from jaxsbl.linalg import as_accelerator, narrowing, on_accelerator, qr, sequential_on_cpu
+from jaxsbl.linalg import (
+    as_accelerator,
+    narrowing,
+    on_accelerator,
+    principal_axes,
+    qr,
+    sequential_on_cpu,
+)
 from jaxsbl.linalg.loops import brief_loop, paced_loop
 from tests.reference import adjoint
 from tests.test_gradients import summary
@@ -114,8 +121,24 @@ def test_qr_by_cholesky_is_as_accurate_as_rounding_allows(rng):
     assert np.abs(adjoint(basis) @ basis - np.eye(12))[[0, 1, 4]].max() < 2e-6
 
 
-def assert_matches_cpu(rng, function, batch, rtol=1e-4):
-    """Compare a batch's results with a CPU's, and its gradients with differences of those."""
+def test_axes_by_rotations_are_as_accurate_as_rounding_allows(rng):
+    left, right = (np.linalg.qr(gaussian(rng, (rows, 20), True))[0] for rows in (35, 20))
+    digits, sizes = np.arange(10)[:, None], np.ones((10, 35))
+    sizes[:, :20], sizes[:, 20:] = 0.1 ** (digits * np.linspace(0, 1, 20)), 0
+    roots = np.complex64(1e-12 * left * sizes[:, None, :20] @ right)
+    with as_accelerator():
+        assert "svd" not in primitives(jax.make_jaxpr(principal_axes)(roots).jaxpr)
+        values, vectors = principal_axes(roots)
+    assert_allclose(np.sqrt(values) * 1e12, sizes, atol=1e-6)
+    assert np.abs(adjoint(vectors) @ vectors - np.eye(35)).max() < 2e-6
+    assert_allclose(np.linalg.norm(adjoint(vectors) @ roots * 1e12, axis=2), sizes, atol=1e-6)
+
+
+def assert_matches_cpu(rng, function, batch, first_exact=0):
+    """Compare a batch's results with a CPU's, and its gradients with differences of those.
+
+    The gradients of any trials before ``first_exact`` are approximate on every device.
+    """
     step, directions = 1e-5, gaussian(rng, batch.shape, np.iscomplexobj(batch))
 
     def loss(data):
@@ -131,6 +154,7 @@ def assert_matches_cpu(rng, function, batch, rtol=1e-4):
             for found, expected in zip(results, on_cpu(data)[1][0], strict=True):
                 assert_allclose(found[number], expected, atol=1e-6 * np.abs(expected).max())
             rise = on_cpu(data + step * direction)[0] - on_cpu(data - step * direction)[0]
+            rtol = 1e-4 if number >= first_exact else 0.25
             assert_allclose(np.sum(gradients[number] * direction).real, rise / (2 * step), rtol)
 
 
@@ -149,8 +173,8 @@ def assert_matches_cpu(rng, function, batch, rtol=1e-4):
 def test_each_prior_and_noise_model(rng, options):
     dictionary = gaussian(rng, (8, 12))
     # The trials differ in strength, so that they pass through the phases at different times.
-    courses = np.cumsum(gaussian(rng, (3, 2, 16)), axis=-1) * [[[0.3]], [[1]], [[3]]]
-    batch = dictionary[:, :2] @ (courses + courses[:, ::-1] / 2) + 0.5 * gaussian(rng, (3, 8, 16))
+    courses = np.cumsum([gain * correlated(rng, 2, 60, 0.9) for gain in (0.2, 0.5, 2)], axis=-1)
+    batch = dictionary[:, :2] @ courses + 0.5 * gaussian(rng, (3, 8, 60))
     batch[1, :, 0] += 5 * gaussian(rng, 8)
 
     def fitted(data):
@@ -171,7 +195,8 @@ def test_locate(rng):
         found = doa.locate(data, doa.ula(6), max_sources=3)
         return (jnp.nan_to_num(found.azimuth), found.noise, found.count), found.status
 
-    assert_matches_cpu(rng, located, batch)
+    # The weights of impulses come from a few passes, but are differentiated as if they had settled.
+    assert_matches_cpu(rng, located, batch, first_exact=1)
 
 
 @pytest.mark.usefixtures("x64")

@@ -20,9 +20,8 @@ from bench.problems import (
     sparse,
     table_1,
 )
-from jaxsbl import Blocks, Covariance, ImpulsiveNoise, Newton, ScaledNoise, SensorNoise
+from jaxsbl import Covariance, ImpulsiveNoise, ScaledNoise, SensorNoise
 from tests import reference
-from tests.test_gradients import assert_derivative, summary
 
 fit_each = jax.jit(jax.vmap(jaxsbl.fit, (None, 0)))
 
@@ -173,24 +172,6 @@ def test_the_models_lose_little_on_white_noise(rng, model):
         for noise in (1.0, model)
     ]
     assert errors[1] < errors[0] + 0.1
-
-
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("model", [SensorNoise(), ImpulsiveNoise()], ids=repr)
-def test_the_models_in_a_batch_with_derivatives(rng, model):
-    dictionary, data, _ = sparse(rng, 6, 12, 1, 30, 10)
-    data[:, :3] += 10 * gaussian(rng, (6, 3))
-
-    def fitted(data):
-        return jaxsbl.fit(
-            dictionary, data, noise=model, prior=Blocks(2), solver=Newton(1e-10, 5000)
-        )
-
-    def loss(batch):
-        fits = jax.vmap(fitted)(batch)
-        return summary(fits.gamma, fits.noise)
-
-    assert_derivative(rng, loss, np.stack([data, data[:, ::-1]]), rtol=1e-3)
 
 
 @pytest.mark.parametrize(

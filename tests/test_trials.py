@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsbl
 from jaxsbl import doa
+from jaxsbl.linalg import as_accelerator, free_memory, on_accelerator
 
 KEY = jax.random.key(0)
 
@@ -212,6 +214,45 @@ def test_callbacks_are_not_confused():
         assert results.tolist() == [value] * 2
 
 
+def test_free_memory_is_that_of_the_fullest_device():
+    cards = [{"bytes_limit": 80, "bytes_in_use": used} for used in (10, 50)]
+    assert free_memory([SimpleNamespace(memory_stats=card.copy) for card in cards]) == 30
+
+
+@pytest.mark.parametrize(("arrays", "free", "size"), [(1, 1e9, 300), (1, 2e7, 64), (80, 2e7, 16)])
+def test_an_accelerators_batch_follows_its_free_memory(monkeypatch, arrays, free, size):
+    """With 80 arrays, a trial needs more than its largest suggests, as only the compiler sees."""
+
+    def trial(key):
+        number = jax.pure_callback(
+            lambda x: np.full(x.shape, x.size, x.dtype),
+            jax.ShapeDtypeStruct((), np.float32),
+            jnp.float32(jax.random.key_data(key)[0]),
+            vmap_method="expand_dims",
+        )
+        return [jnp.full(1000, number + offset) for offset in range(arrays)]
+
+    monkeypatch.setattr("jaxsbl.trials.free_memory", lambda devices: free)
+    with as_accelerator():
+        assert_array_equal(study(trial, 300)[0], size)
+
+
+@pytest.mark.skipif(on_accelerator(), reason="an accelerator has one queue")
+def test_a_slow_trial_holds_up_no_other(monkeypatch):
+    expected, last_has_run = study(jax.random.normal, 40), threading.Event()
+
+    def first_waits_for_last(x):
+        if x == expected[-1]:
+            last_has_run.set()
+        return x if x != expected[0] or last_has_run.wait(20) else x * np.nan
+
+    monkeypatch.setattr("jaxsbl.trials._cores", lambda: 2)
+    results = study(
+        lambda key: on_host(first_waits_for_last, jax.random.normal(key)), 40, batch_size=1
+    )
+    assert_array_equal(results, expected)
+
+
 def test_an_unchanged_fit_compiles_once(caplog):
     def trial(key):
         data = jax.nn.relu(jax.random.normal(key, (2, 3)))
@@ -257,7 +298,7 @@ def test_a_failure_to_compile_has_no_results(trial, seen):
         assert (error.results, error.finished) == (None, 0)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator has one queue")
+@pytest.mark.skipif(on_accelerator(), reason="an accelerator has one queue")
 def test_the_next_call_does_not_wait_for_abandoned_batches():
     def spin(key, count):
         return lax.fori_loop(0, count, lambda _, x: jnp.cos(x), jax.random.normal(key, (1000,)))

@@ -8,7 +8,7 @@ for the thread that the other holds. An unbatched call never waits.
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import lax
@@ -19,14 +19,25 @@ from jaxsbl.linalg.lockstep import in_lockstep
 R = TypeVar("R")
 
 
+class _Batch(NamedTuple):
+    """A call of a function under ``vmap``, and two ways to make it."""
+
+    size: int
+    args: tuple
+    in_turn: Callable[[], Any]
+    """Runs the function on one member after another."""
+    together: Callable[[Callable], Any]
+    """Runs the plain ``vmap`` of any function of the same arguments."""
+
+
 def sequential_on_cpu(function: Callable[..., R]) -> Callable[..., R]:
     """Make ``vmap`` of a function of pytrees a loop on a CPU, and `lockstep` on an accelerator.
 
     Derivatives stop at its inputs.
     """
 
-    def over_batch(in_turn: Callable, together: Callable) -> Any:
-        in_step = partial(together, partial(in_lockstep, function))
+    def over_batch(batch: _Batch) -> Any:
+        in_turn, in_step = batch.in_turn, partial(batch.together, partial(in_lockstep, function))
         if not on_accelerator():
             return in_turn()
         # A machine that has an accelerator can still be told to run a program on its CPU.
@@ -36,27 +47,25 @@ def sequential_on_cpu(function: Callable[..., R]) -> Callable[..., R]:
 
 
 def sequential_lapack(
-    kernel: Callable[..., R], substitute: Callable[..., R] | None = None
+    kernel: Callable[..., R], substitute_for: Callable[..., Callable[..., R] | None]
 ) -> Callable[..., R]:
     """Make ``vmap`` of a factorisation a loop wherever a CPU runs it, even `as_accelerator`.
 
-    An accelerator batches the ``substitute`` in its place, if there is one.
+    On an accelerator, ``substitute_for(members, *shape of the first matrix)`` may give a function
+    to batch in its place.
     """
 
-    def over_batch(in_turn: Callable, together: Callable) -> Any:
+    def over_batch(batch: _Batch) -> Any:
+        substitute = substitute_for(batch.size, *batch.args[0].shape[-2:])
         if substitute is not None and on_accelerator():
-            return together(substitute)
-        return lax.platform_dependent(cpu=in_turn, default=partial(together, kernel))
+            return batch.together(substitute)
+        return lax.platform_dependent(cpu=batch.in_turn, default=partial(batch.together, kernel))
 
     return _with_batch_rule(kernel, over_batch)
 
 
 def _with_batch_rule(function: Callable[..., R], over_batch: Callable) -> Callable[..., R]:
-    """``function``, whose ``vmap`` is ``over_batch(in_turn, together)``.
-
-    ``in_turn()`` runs the function on one member after another, and ``together(other)`` is the
-    plain ``vmap`` of any function of the same arguments.
-    """
+    """``function``, whose ``vmap`` is left to ``over_batch`` if there are several members."""
     batchable = jax.custom_batching.custom_vmap(function)
 
     @batchable.def_vmap
@@ -74,10 +83,13 @@ def _with_batch_rule(function: Callable[..., R], over_batch: Callable) -> Callab
             only = member(batchable, jax.tree.map(lambda stack: stack[0], stacks))
             results = jax.tree.map(lambda result: result[None], only)
         else:
-            results = over_batch(
-                lambda: lax.map(partial(member, batchable), stacks),
-                lambda run: jax.vmap(partial(member, run))(stacks),
+            batch = _Batch(
+                size,
+                args,
+                in_turn=lambda: lax.map(partial(member, batchable), stacks),
+                together=lambda run: jax.vmap(partial(member, run))(stacks),
             )
+            results = over_batch(batch)
         return results, jax.tree.map(lambda _: True, results)
 
     return wraps(function)(lambda *args: batchable(*lax.stop_gradient(args)))

@@ -1,4 +1,8 @@
-"""Factorisations that are safe to batch. None is differentiable: `roots` adds the derivatives."""
+"""Factorisations that are safe to batch. None is differentiable: `roots` adds the derivatives.
+
+On a GPU, jaxlib batches Cholesky factorisations and triangular solves of any size, but eigenvectors
+and singular vectors only of small matrices, and it forms the Q of a QR one matrix at a time.
+"""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -9,14 +13,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsbl.linalg.batching import sequential_lapack
-from jaxsbl.linalg.by_products import cholesky_qr
+from jaxsbl.linalg.cholesky_qr import cholesky_qr
+from jaxsbl.linalg.jacobi import jacobi_axes
+
+# The most rows and columns for which a GPU batches its own singular value decomposition.
+_SMALL = 32
+# Jacobi's rotations take some tens of launches for each row, which only a long batch repays.
+_ROWS_FOR_EACH_MEMBER = 4
 
 
 def _batched(
-    kernel: Callable[..., Any], substitute: Callable[..., Any] | None = None
+    kernel: Callable[..., Any], substitute_for: Callable[..., Any] = lambda *_: None
 ) -> Callable[..., Any]:
     """Extend a function of single matrices over leading axes, which all arguments share."""
-    safe = sequential_lapack(kernel, substitute)
+    safe = sequential_lapack(kernel, substitute_for)
 
     @jax.jit
     @wraps(kernel)
@@ -70,14 +80,22 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     return values, vectors
 
 
-@_batched
+def _jacobi_for(members: int, rows: int, columns: int) -> Callable | None:
+    return jacobi_axes if _SMALL < rows <= _ROWS_FOR_EACH_MEMBER * members else None
+
+
+@partial(_batched, substitute_for=_jacobi_for)
 def principal_axes(root: Array) -> tuple[Array, Array]:
     """All eigenvalues of R Rᴴ, descending, and its eigenvectors, without forming it."""
     vectors, values, _ = jnp.linalg.svd(root)
     return jnp.pad(values**2, (0, len(root) - len(values))), vectors
 
 
-@partial(_batched, substitute=partial(cholesky_qr, cholesky_solve=cholesky_solve))
+def _cholesky_qr_for(members: int, rows: int, columns: int) -> Callable | None:
+    return partial(cholesky_qr, cholesky_solve=cholesky_solve) if rows >= columns > 0 else None
+
+
+@partial(_batched, substitute_for=_cholesky_qr_for)
 def qr(tall: Array) -> tuple[Array, Array]:
     """Orthonormal columns Q and a square, upper triangular R, with Q R = ``tall``."""
     return lax.linalg.qr(tall, full_matrices=False)

@@ -1,8 +1,4 @@
-"""Factorisations built from operations that a GPU batches, for where it does not batch its own.
-
-jaxlib forms the Q of a QR factorisation one matrix at a time. It does the same for eigenvectors and
-singular vectors once a matrix has more than 32 rows.
-"""
+"""A QR factorisation made of products and Cholesky factorisations, both of which a GPU batches."""
 
 import math
 from collections.abc import Callable
