@@ -16,7 +16,7 @@ from jaxsbl.linalg.batching import sequential_lapack
 from jaxsbl.linalg.cholesky_qr import cholesky_qr
 from jaxsbl.linalg.jacobi import jacobi_axes
 
-# The most rows and columns for which a GPU batches its own singular value decomposition.
+# The most rows for which a GPU batches its own singular value decomposition.
 _SMALL = 32
 # Jacobi's rotations take some tens of launches for each row, which only a long batch repays.
 _ROWS_FOR_EACH_MEMBER = 4
