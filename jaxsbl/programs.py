@@ -9,7 +9,7 @@ import jax
 from jax.stages import Compiled
 
 from jaxsbl.linalg import COMPILER_OPTIONS, is_direct, require_working_memory
-from jaxsbl.model.capturing import Captured, capture, program_key, trace_current, without_jit  # noqa: F401
+from jaxsbl.model.capturing import program_key, trace_current
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ from jaxsbl.linalg import (
     require_memory,
     working_memory,
 )
-from jaxsbl.programs import Program, compile_current, require_direct_call, without_jit
+from jaxsbl.model.capturing import without_jit
+from jaxsbl.programs import Program, compile_current, require_direct_call
 from jaxsbl.workers import workers
 
 # The most trials in a CPU's batch, and the most bytes in its largest array. A CPU gains nothing

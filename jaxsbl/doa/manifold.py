@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxsbl.doa.region import Region
 from jaxsbl.doa.waves import plane_waves, spherical_waves
+from jaxsbl.model.capturing import Captured, capture
 from jaxsbl.model.parts import STATIC, pytree
 from jaxsbl.model.problem import Problem
 from jaxsbl.model.whitening import whiten
-from jaxsbl.programs import Captured, capture
 
 
 @pytree

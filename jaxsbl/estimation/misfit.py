@@ -20,6 +20,9 @@ from jaxsbl.linalg import (
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.temporal import Factor, TemporalFactor, effective_share
 
+# The snapshots beyond the first from which an excess counts in full.
+_FULL_EXCESS = 8
+
 
 class Misfit(NamedTuple):
     """How the data that the model leaves differs from the noise that it assumes."""
@@ -82,6 +85,10 @@ def measure_misfit(
     # not white, but are too small to make any block look significant.
     dispersion = jnp.maximum(dispersion * jnp.minimum(2 * level, 1) ** 2, 1)
     excess = level - 1 - 2 * jnp.sqrt(squares * dispersion / whitened.nats)
+    # In one snapshot, weak sources that were dropped leave an excess too. Raising the threshold for
+    # it would drop more of them, until only the strongest were left. It is many snapshots that make
+    # a small error in the dictionary significant, so the excess counts in full only for those.
+    excess *= jnp.minimum((problem.snapshots - 1) / _FULL_EXCESS, 1)
     if share is not None:
         # Its gain, which goes with its square, is reckoned as if every snapshot were independent.
         excess *= jnp.sqrt(share)

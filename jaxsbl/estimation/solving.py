@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,16 @@ from jax import Array, lax
 from jaxsbl.estimation.clustering import with_unit_atoms
 from jaxsbl.estimation.continuing import Earlier, check_earlier, starting_values
 from jaxsbl.estimation.doppler import with_learned_phase
-from jaxsbl.estimation.implicit import differentiable, has_derivative, trusted_if
+from jaxsbl.estimation.implicit import differentiable, has_derivative
 from jaxsbl.estimation.noise import Proposal, propose
 from jaxsbl.estimation.phases import Solved, solve
 from jaxsbl.estimation.pruning import directions_left
+from jaxsbl.estimation.reporting import as_user_fit, reported
 from jaxsbl.estimation.result import Fit
 from jaxsbl.linalg import (
     abs2,
     entry_point,
     is_direct,
-    is_traced,
     on_accelerator,
     safe_divide,
     sequential_on_cpu,
@@ -31,11 +31,11 @@ from jaxsbl.model.arrays import is_complex
 from jaxsbl.model.inputs import Inputs
 from jaxsbl.model.intercept import centred, may_have_intercept, with_constants
 from jaxsbl.model.noises import ScaledNoise, WhiteNoise
-from jaxsbl.model.padding import padded, trimmed
+from jaxsbl.model.padding import padded
 from jaxsbl.model.priors import Clusters, Temporal, has_phase
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
-from jaxsbl.model.status import Status, first_fault, is_invalid, report_if_direct
+from jaxsbl.model.scaling import ZERO_NOISE, scale
+from jaxsbl.model.status import Status, first_fault
 from jaxsbl.model.temporal import first_unknowns
 from jaxsbl.solvers.base import Solver
 from jaxsbl.solvers.driver import OUTGROWN, Solution
@@ -78,20 +78,7 @@ def fit_inputs(
             result = _fit(whole, solver, init, others, stop, prune, tried, centres)
             if tried[-1] is None or np.asarray(result.status) != OUTGROWN:
                 break
-    snapshots: Any = inputs.counts[1]
-    result = replace(
-        result,
-        gamma=trimmed(result.gamma, (inputs.blocks,)),
-        noise=trimmed(result.noise, inputs.noise_shape(result.noise.ndim)),
-        significant=trimmed(result.significant, (inputs.blocks,)[: np.ndim(result.significant)]),
-        block_size=inputs.block_size,
-        is_temporal=isinstance(inputs.prior, Temporal),
-        snapshots=snapshots if is_traced(snapshots) else _as_number(float(snapshots)),
-    )
-    report_if_direct(result, result.status, "fit", stacklevel)
-    if has_phase(inputs.prior) and not is_traced(result) and np.asarray(result.rho).imag == 0:
-        result = replace(result, rho=jax.device_put(np.asarray(result.rho).real))
-    return result
+    return reported(result, inputs, stacklevel)
 
 
 def _may_need_centring(inputs: Inputs) -> bool:
@@ -102,10 +89,6 @@ def _may_need_centring(inputs: Inputs) -> bool:
     return not is_complex(inputs.dictionary) and (
         not is_on_host or may_have_intercept(inputs.dictionary, inputs.measured)
     )
-
-
-def _as_number(count: float) -> float:
-    return int(count) if count.is_integer() else count
 
 
 def _spaces(inputs: Inputs, solver: Solver) -> tuple[int | None, ...]:
@@ -171,19 +154,9 @@ def _fit(
         (~units.can_express(parameters.gamma, s, variances), Status.OUT_OF_RANGE),
     )
 
-    rho = jnp.asarray(problem.prior.report(parameters.prior))
-    values = (
-        units.user_gamma(parameters.gamma),
-        user_noise(inputs, units, variances),
-        rho if jnp.iscomplexobj(rho) else rho.astype(cost.dtype),
-        units.user_cost(cost, problem),
-    )
-    # Adding the NaN, unlike selecting it, lets the derivative be NaN too.
-    blank = jnp.where(is_invalid(status), jnp.nan, 0).astype(cost.dtype)
     is_trusted = (status == 0) & has_derivative(problem, solution)
-    gamma, noise, rho, cost = trusted_if(tuple(x + blank for x in values), is_trusted, status)
-    optimality = solution.optimality + blank
-    found = Fit(gamma, noise, rho, cost, optimality, solution.steps, status, problem.size, 0)
+    solution = solution._replace(parameters=parameters, cost=cost, status=status)
+    found = as_user_fit(inputs, problem, units, solution, is_trusted)
     return replace(found, significant=significant)
 
 
