@@ -11,7 +11,7 @@ from jaxsbl.linalg import loop_until_stopped, safe_divide, select
 from jaxsbl.model.evidence import optimality
 from jaxsbl.model.problem import Parameters
 from jaxsbl.model.status import Status, first_fault
-from jaxsbl.operators.probes import Estimates, no_estimates, with_new_probes
+from jaxsbl.operators.estimates import Estimates, no_estimates, with_new_probes
 from jaxsbl.operators.ridge import Accuracy, data_of, level_of, ridge_of
 from jaxsbl.operators.schedule import (
     Job,

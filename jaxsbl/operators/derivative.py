@@ -16,13 +16,14 @@ from jax.scipy.sparse.linalg import cg
 
 from jaxsbl.linalg import abs2, inner, safe_divide
 from jaxsbl.model.problem import Parameters, Problem
-from jaxsbl.operators.probes import DIFFERENTIABLE, Estimates, draw, signs, smooth_probes
+from jaxsbl.operators.estimates import Estimates
+from jaxsbl.operators.probes import BATCH, DIFFERENTIABLE, draw, signs, smooth_probes
 from jaxsbl.operators.ridge import Ridge, level_of, ridge_of
 from jaxsbl.operators.steps import step_correlation
 from jaxsbl.solvers.driver import Solution
 
-# The cost is a sum over the whole support, so a few probes give it and its gradient.
-_COST_PROBES, _GRADIENT_PROBES = 2, 4
+# The cost is a sum over the whole support, so a few probes give it.
+_COST_PROBES = 2
 _TOLERANCE, _MOST_STEPS = 1e-4, 500
 
 
@@ -153,11 +154,7 @@ def _prior_change(problem: Problem, optimum: Optimum, moved: Array, gamma: Array
 
 def _errors(ridge: Ridge) -> Array:
     """Rows whose outer products sum to about the posterior covariance of the weights."""
-    each = lax.map(
-        lambda number: draw(ridge, number, DIFFERENTIABLE).shrunk[0],
-        jnp.arange(_GRADIENT_PROBES),
-    )
-    return ridge.deviations * each / _GRADIENT_PROBES**0.5
+    return ridge.deviations * draw(ridge, 0, DIFFERENTIABLE, BATCH).shrunk / BATCH**0.5
 
 
 def _expected_cost(

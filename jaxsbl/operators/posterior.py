@@ -18,7 +18,7 @@ from jaxsbl.model.inputs import Inputs
 from jaxsbl.model.parts import pytree
 from jaxsbl.model.status import Status, blank_if, checked, first_fault, is_invalid, report_if_direct
 from jaxsbl.model.whitening import whiten
-from jaxsbl.operators.probes import MOST_SPREAD, Probed, more_probes, smooth_probes
+from jaxsbl.operators.probes import MOST_SPREAD, Probed, probes_as_needed, smooth_probes
 from jaxsbl.operators.ridge import Accuracy, Ridge, Solved, level_of, ridge_of
 from jaxsbl.operators.setting import Setting, set_up
 
@@ -121,15 +121,11 @@ def _variance_from(ridge: Ridge, probed: Probed, is_pooled: Array) -> Array:
 def _estimate_variance(ridge: Ridge) -> tuple[Array, Array]:
     many = _MANY_PROBES // (2 if ridge.dictionary.dtype.kind == "c" else 1)
 
-    def holds(probed: Probed, count: Array) -> Array:
-        return (
-            (count == _FEW_PROBES)
-            & (probed.outliers == 0)
-            & (probed.spread < _FEW_PROBES * MOST_SPREAD / 2)
-        )
+    def holds(probed: Probed) -> Array:
+        return (probed.outliers == 0) & (probed.spread < probed.probes * MOST_SPREAD / 2)
 
-    probed, count = more_probes(ridge, 0, _PROBE, lambda *sums: (sums[1] < many) & ~holds(*sums))
-    return _variance_from(ridge, probed, holds(probed, count)), holds(probed, count)
+    probed, is_pooled = probes_as_needed(ridge, 0, _PROBE, _FEW_PROBES, holds, many)
+    return _variance_from(ridge, probed, is_pooled), is_pooled
 
 
 def _variance(ridge: Ridge) -> Array:

@@ -10,6 +10,7 @@ them. Every probe also tests that *shortcut*.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,30 +19,28 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, safe_divide, select
-from jaxsbl.model.problem import Problem
+from jaxsbl.linalg import abs2, safe_divide
 from jaxsbl.model.transform import Purpose, fixed_key
 from jaxsbl.operators.ridge import Accuracy, Ridge, Solved
 
-# A derivative takes this many probes, since a loop of unknown length cannot be reversed.
-_DERIVATIVE_PROBES = 8
-DIFFERENTIABLE = Accuracy(relative=1e-3)
+BATCH = 8
+"""Probes that are solved together. A CPU transforms eight vectors in the time of two or three."""
 MOST_SPREAD = 0.1
-"""The `Probed.spread` up to which the shortcut holds, with a few snapshots."""
-# The share of a running average that each step renews.
-_RENEWED = 0.25
+"""The mean `Probed.spread` up to which the shortcut holds, with a few snapshots."""
+DIFFERENTIABLE = Accuracy(relative=1e-3)
 
 
 class Probed(NamedTuple):
     """Sums over some probes."""
 
+    probes: Array
     scores: Array
     misses: Array
     """Of each weight, squared, over its prior variance."""
     spread: Array
     """The variance of the precisions over their squared mean, as the shortcut leaves it."""
     outliers: Array
-    """How many probes met an atom, or a support, far beyond what the shortcut allows."""
+    """How often an atom, or the support, was far beyond what the shortcut allows."""
     block_variance: Array
     """The variance of an unused block's q/s in one probe, over that of incoherent atoms."""
     errors: Array | None
@@ -53,14 +52,12 @@ class Probed(NamedTuple):
         return jnp.where(is_pooled, _pooled(ridge, self.scores, self.misses), own)
 
 
-def draw(ridge: Ridge, number: ArrayLike, accuracy: Accuracy) -> Solved:
-    """One probe. Its ``shrunk`` weights have the posterior's covariance, and a mean of 0."""
-    dictionary = ridge.dictionary
-    shape = 1, dictionary.matrix.shape[0]
-    noise = jax.random.normal(fixed_key(Purpose.NOISE, number), shape, dictionary.dtype)
-    return ridge.solve(
-        noise, accuracy, prior=signs(number, (1, len(ridge.norms)), dictionary.dtype)
-    )
+def draw(ridge: Ridge, number: ArrayLike, accuracy: Accuracy, rows: int) -> Solved:
+    """Probes, whose ``shrunk`` weights have the posterior's covariance and a mean of 0."""
+    (sensors, atoms), dtype = ridge.dictionary.matrix.shape, ridge.dictionary.dtype
+    noise = jax.random.normal(fixed_key(Purpose.NOISE, number), (rows, sensors), dtype)
+    accuracy = accuracy._replace(absolute=accuracy.absolute * rows**0.5)
+    return ridge.solve(noise, accuracy, prior=signs(number, (rows, atoms), dtype))
 
 
 def signs(number: ArrayLike, shape: tuple[int, int], dtype: np.dtype) -> Array:
@@ -73,16 +70,16 @@ def signs(number: ArrayLike, shape: tuple[int, int], dtype: np.dtype) -> Array:
     return lax.complex(*parts) * 0.5**0.5 if dtype.kind == "c" else parts[0]
 
 
-def probe(ridge: Ridge, number: ArrayLike, accuracy: Accuracy) -> Probed:
-    """The sums of one probe."""
-    solved = draw(ridge, number, accuracy)
-    scores, misses = abs2(solved.scores[0]), abs2(solved.shrunk[0])
+def probe(ridge: Ridge, number: ArrayLike, accuracy: Accuracy, rows: int) -> Probed:
+    """The sums of probes that are solved together."""
+    solved = draw(ridge, number, accuracy, rows)
+    scores, misses = abs2(solved.scores).sum(axis=0), abs2(solved.shrunk).sum(axis=0)
     weights, is_used = ridge.deviations * solved.shrunk, ridge.norms > 0
     pooled = _pooled(ridge, scores, misses)
 
     # If the shortcut holds, what the noise and the other atoms add to each atom's score is
     # Gaussian, with the pooled precision for its variance. These ratios are then χ² variables.
-    ratios = safe_divide(abs2(solved.scores + pooled * weights)[0], pooled)
+    ratios = safe_divide(abs2(solved.scores[0] + pooled * weights[0]), pooled)
     variance = 1 if jnp.iscomplexobj(weights) else 2
     mean = jnp.mean(ratios, where=is_used)
     spread = safe_divide(jnp.mean(ratios**2, where=is_used), mean**2) / (1 + variance) - 1
@@ -92,9 +89,15 @@ def probe(ridge: Ridge, number: ArrayLike, accuracy: Accuracy) -> Probed:
     is_outlying = jnp.sum(leverages * (ratios - 1)) > chance
     is_outlying |= ratios.max() > 1.5 * variance * (jnp.log(len(ratios)) + 8)
 
-    errors = None if ridge.root is None else abs2(ridge.amplitudes(weights)[0])
-    block_variance = _block_variance(ridge, scores, pooled) / variance
-    return Probed(scores, misses, spread, is_outlying.astype(mean.dtype), block_variance, errors)
+    return Probed(
+        probes=jnp.full_like(mean, rows),
+        scores=scores,
+        misses=misses,
+        spread=rows * spread,
+        outliers=is_outlying.astype(mean.dtype),
+        block_variance=rows * _block_variance(ridge, abs2(solved.scores[0]), pooled) / variance,
+        errors=None if ridge.root is None else abs2(ridge.amplitudes(weights)).sum(axis=0),
+    )
 
 
 def _pooled(ridge: Ridge, scores: Array, misses: Array) -> Array:
@@ -112,98 +115,31 @@ def _block_variance(ridge: Ridge, scores: Array, precisions: Array) -> Array:
     return total / jnp.maximum(is_unused.sum(), 1)
 
 
-def more_probes(
+def probes_as_needed(
     ridge: Ridge,
     first: ArrayLike,
     accuracy: Accuracy,
-    is_unfinished: Callable[[Probed, Array], Array],
+    singles: ArrayLike,
+    holds: Callable[[Probed], Array],
+    most: ArrayLike,
 ) -> tuple[Probed, Array]:
-    """The sums of probes numbered from ``first``, and their count."""
-    one = jax.jit(lambda number: probe(ridge, number, accuracy))
+    """The sums of probes numbered from ``first``, and whether the shortcut ``holds``.
 
-    def add(state: tuple[Probed, Array]) -> tuple[Probed, Array]:
-        total, count = state
-        return jax.tree.map(jnp.add, total, one(first + count)), count + 1
+    That is judged after some ``singles``. If it fails, batches follow until they add the ``most``.
+    """
 
-    blank = jax.tree.map(jnp.zeros_like, one.eval_shape(first + jnp.int32(0)))
-    return lax.while_loop(lambda state: is_unfinished(*state), add, (blank, jnp.int32(0)))
+    def add(rows: int, total: Probed) -> Probed:
+        number = first + total.probes.astype(jnp.int32)
+        return jax.tree.map(jnp.add, total, probe(ridge, number, accuracy, rows))
+
+    zero, zeros = jnp.zeros((), ridge.norms.dtype), jnp.zeros_like(ridge.norms)
+    total = Probed(zero, zeros, zeros, zero, zero, zero, None if ridge.root is None else zeros)
+    total = lax.while_loop(lambda x: x.probes < singles, partial(add, 1), total)
+    is_pooled = (total.probes > 0) & holds(total)
+    needed = total.probes + jnp.where(is_pooled, 0, most)
+    return lax.while_loop(lambda x: x.probes < needed, partial(add, BATCH), total), is_pooled
 
 
 def smooth_probes(ridge: Ridge) -> Probed:
-    """The sums of a few probes, with a derivative."""
-    each = jax.checkpoint(lambda number: probe(ridge, number, DIFFERENTIABLE))
-    return jax.tree.map(lambda x: x.sum(axis=0), lax.map(each, jnp.arange(_DERIVATIVE_PROBES)))
-
-
-class Estimates(NamedTuple):
-    """Running averages of the probes of a fit."""
-
-    relative: Array
-    """Each precision over its atom's squared norm, which hardly changes while ρ is learned."""
-    probes: Array
-    """How many that averages."""
-    is_pooled: Array
-    """Whether the shortcut has held so far. Once it has failed, it is not tried again."""
-    spread: Array
-    block_variance: Array
-    crowding: Array
-    """The sum of an atom's squared coherences with every atom, as a mean over the atoms."""
-
-
-def no_estimates(ridge: Ridge) -> Estimates:
-    """Those before the first step."""
-    amplitudes = signs(0, (1, len(ridge.norms)), ridge.dictionary.dtype)
-    squares = abs2(ridge.adjoint(ridge.apply(amplitudes))).sum()
-    crowding = jnp.maximum(safe_divide(squares, jnp.sum(ridge.norms**2)), 1)
-    zero = jnp.zeros((), ridge.norms.dtype)
-    return Estimates(jnp.ones_like(ridge.norms), zero, jnp.array(True), zero, zero, crowding)
-
-
-def probes_in_a_step(problem: Problem) -> int:
-    """Without the shortcut. Many snapshots make a small excess of q/s significant."""
-    return max(2 if jnp.iscomplexobj(problem.data) else 4, problem.data.shape[2] // 2)
-
-
-def with_new_probes(
-    problem: Problem,
-    ridge: Ridge,
-    before: Estimates,
-    accuracy: Accuracy,
-    step: Array,
-    is_wanted: Array,
-    is_averaging: Array,
-) -> Estimates:
-    """Add the probes of a step. Each has its own, so that their errors average out."""
-    many, most_spread = (
-        probes_in_a_step(problem),
-        MOST_SPREAD / jnp.maximum(problem.snapshots / 4, 1),
-    )
-
-    def renewed(average: Array, value: Array) -> Array:
-        return average + _RENEWED * (value - average)
-
-    def is_pooled(probed: Probed, count: Array) -> Array:
-        holds = (probed.outliers == 0) & (renewed(before.spread, probed.spread) < most_spread)
-        return before.is_pooled & (count == 1) & holds
-
-    def is_unfinished(probed: Probed, count: Array) -> Array:
-        return is_wanted & (count < many) & ~is_pooled(probed, count)
-
-    probed, count = more_probes(ridge, step * many, accuracy, is_unfinished)
-    # While γ moves, earlier probes soon mislead, and count only half as much as these.
-    kept = (
-        jnp.minimum(before.probes, jnp.where(is_averaging, jnp.inf, many / 2)) * ~before.is_pooled
-    )
-    precisions = before.relative * ridge.norms
-    misses = kept * ridge.share_left(precisions)
-    total = probed._replace(
-        scores=probed.scores + misses * precisions, misses=probed.misses + misses
-    )
-    after = before._replace(
-        relative=safe_divide(total.precisions(ridge, is_pooled(probed, count)), ridge.norms),
-        probes=kept + count,
-        is_pooled=is_pooled(probed, count),
-        spread=renewed(before.spread, probed.spread),
-        block_variance=renewed(before.block_variance, probed.block_variance / count),
-    )
-    return select(is_wanted, after, before)
+    """The sums of one batch, with a derivative. A loop of unknown length would have none."""
+    return probe(ridge, 0, DIFFERENTIABLE, BATCH)

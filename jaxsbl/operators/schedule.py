@@ -19,7 +19,7 @@ from jaxsbl.estimation.pruning import significant_gain
 from jaxsbl.linalg import abs2, select
 from jaxsbl.model.problem import Problem
 from jaxsbl.model.transform import Purpose, fixed_key
-from jaxsbl.operators.probes import Estimates, probes_in_a_step
+from jaxsbl.operators.estimates import Estimates, probes_in_a_step
 from jaxsbl.operators.setting import least_noise
 from jaxsbl.operators.steps import Traces
 from jaxsbl.solvers.base import Solver
@@ -32,7 +32,7 @@ _COHERENT_FALL = 0.15
 _RISE, _COHERENT_RISE = 2.0, 1.4
 # The steps for which a stage holds its targets. With the shortcut it may end sooner, once it has
 # settled. Without, CUT first lets γ follow the threshold, and then averages the probes.
-_HOLD, _COHERENT_HOLD, _BEFORE_AVERAGING, _AVERAGED = 30, 10, 2, 16
+_HOLD, _COHERENT_HOLD, _BEFORE_AVERAGING, _AVERAGED = 30, 8, 3, 8
 # EXPLORE holds out one sensor in this many, within these counts.
 _HELD_OUT, _LEAST_HELD_OUT, _MOST_HELD_OUT = 32, 12, 256
 # It takes the noise this far below their error.
