@@ -107,6 +107,28 @@ def posterior(dictionary, data, gamma, noise):
     return filters.conj().T @ data, gamma * (1 - (dictionary.conj() * filters).sum(axis=0).real)
 
 
+def on_support(dictionary, data, gamma, noise):
+    """For real data: the atoms in use, their posterior mean, and a root of its covariance."""
+    (used,) = np.nonzero(gamma)
+    columns = dictionary[:, used]
+    precision = columns.T @ columns / noise + np.diag(1 / gamma[used])
+    root = np.linalg.inv(np.linalg.cholesky(precision)).T
+    return used, root @ (root.T @ (columns.T @ data)) / noise, root
+
+
+def kalman_filter(dictionaries, observations, gamma, rho, noise):
+    """The means of the textbook filter, for real data."""
+    mean, covariance, means = np.zeros_like(gamma), np.diag(gamma), []
+    floor = noise * np.eye(observations.shape[1], dtype=gamma.dtype)
+    for dictionary, observed in zip(dictionaries, observations, strict=True):
+        cross = dictionary @ covariance
+        gain = np.linalg.solve(cross @ dictionary.T + floor, cross).T
+        means.append(mean + gain @ (observed - dictionary @ mean))
+        mean = rho * means[-1]
+        covariance = rho**2 * (covariance - gain @ cross) + (1 - rho**2) * np.diag(gamma)
+    return np.array(means)
+
+
 def cost(dictionary, data, gamma, noise):
     xp, sigma, root = data.__array_namespace__(), _sigma(dictionary, gamma, noise), _root(data)
     return xp.linalg.slogdet(sigma)[1] + xp.vdot(root, xp.linalg.solve(sigma, root)).real

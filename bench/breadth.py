@@ -2,186 +2,35 @@
 
 import argparse
 import warnings
-from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn.linear_model import ARDRegression
 from sklearn.model_selection import GridSearchCV
 from threadpoolctl import threadpool_limits
 
 import jaxsbl
-from bench import baselines, problems
+from bench import baselines, cases, problems
+from bench.cases import fitting, structured, tracking
+from bench.problems import generator, slides
+from bench.recordings import RECORDINGS
 from bench.timing import duration, header, row, timed, warm
-from jaxsbl import EM, KCSBL, PCSBL, Blocks, Clusters, Convex, MacKay, Temporal, doa
+from jaxsbl import (
+    EM,
+    KCSBL,
+    PCSBL,
+    Blocks,
+    Clusters,
+    Convex,
+    ImpulsiveNoise,
+    MacKay,
+    ScaledNoise,
+    SensorNoise,
+    Temporal,
+    doa,
+)
 from jaxsbl.regression import RVR
-from tests import reference
-
-
-class Case(NamedTuple):
-    """``ours`` and ``peer`` take the arguments. ``judge`` scores a result, lower being better."""
-
-    ours: Callable
-    args: tuple
-    peer: Callable | None = None
-    peer_name: str = ""
-    judge: Callable | None = None
-    transforms: bool = False
-
-
-def single(*arrays):
-    return tuple(np.asarray(x, np.complex64 if np.iscomplexobj(x) else np.float32) for x in arrays)
-
-
-def fitting(*shape, complex_=False, snr=15, transforms=False, **options):
-    dictionary, data, noise = problems.sparse(problems.generator(), *shape, snr, complex_)
-    size = options["prior"].size if "prior" in options else 1
-    options = {"noise": noise} | options
-    return Case(
-        lambda a, y: jaxsbl.fit(a, y, **options).gamma,
-        single(dictionary, data),
-        lambda a, y: baselines.mackay(a, y, noise, size),
-        "NumPy MacKay",
-        None
-        if options.keys() & {"prune"} or options["noise"] is None
-        else lambda gamma: reference.cost(dictionary, data, gamma, noise, size),
-        transforms,
-    )
-
-
-def classical(solver, dictionary, data, noise, size=1, rho=0.0):
-    """Beside as many steps of the same algorithm in NumPy, which reach the same cost."""
-    options = {"noise": noise, "prior": Blocks(size, rho), "solver": solver}
-    steps = int(jaxsbl.fit(dictionary, data, **options).steps)
-    jax.clear_caches()
-    name, (folded,) = type(solver).__name__, single(reference.fold(dictionary, size, rho))
-
-    def peer(dictionary, data):
-        if name in baselines.RULES:
-            return baselines.iterate(name, folded, data, noise, size, steps)
-        return baselines.split_em(dictionary, data, noise, size, rho, steps)
-
-    return Case(
-        lambda a, y: jaxsbl.fit(a, y, **options).gamma,
-        single(dictionary, data),
-        peer,
-        f"NumPy {name}",
-        lambda gamma: reference.cost(dictionary, data, gamma, noise, size, rho),
-    )
-
-
-def on_atoms(solver):
-    return classical(solver, *problems.sparse(problems.generator(), 14, 90, 3, 25, 15, True))
-
-
-def on_blocks(solver, rho):
-    return classical(solver, *problems.slides(problems.generator())[:3], 8, rho)
-
-
-def applying(function, baseline, sensors, atoms):
-    """A function of a dictionary, data and a fit."""
-    dictionary, data, noise = problems.sparse(
-        problems.generator(), sensors, atoms, 4, 2 * sensors, 10
-    )
-    fit = jaxsbl.fit(dictionary, data, noise=noise)
-    gamma = np.asarray(fit.gamma)
-    return Case(
-        lambda a, y: function(a, y, fit),
-        single(dictionary, data),
-        lambda a, y: baseline(a, y, gamma, float(noise)),
-        "NumPy",
-        transforms=atoms < 1000,
-    )
-
-
-def regression(features, targets, truth, peer, peer_name):
-    def ours(features, targets):
-        return features @ jaxsbl.posterior(features, targets, jaxsbl.fit(features, targets)).mean
-
-    def judge(prediction):
-        return np.linalg.norm(prediction - truth) / np.linalg.norm(truth)
-
-    return Case(ours, (features, targets), peer, peer_name, judge, transforms=len(targets) == 400)
-
-
-def ard(samples, count, relevant):
-    rng = problems.generator()
-    features = problems.gaussian(rng, (samples, count))
-    truth = features[:, :relevant] @ problems.gaussian(rng, relevant)
-
-    def peer(features, targets):
-        return ARDRegression(fit_intercept=False).fit(features, targets).predict(features)
-
-    return regression(features, problems.add_noise(rng, truth, 20)[0], truth, peer, "ARDRegression")
-
-
-def kernel(points, width, function, deviation):
-    import fastrvm
-
-    truth, features = function(points), problems.gaussian_kernel(points, width)
-    targets = truth + deviation * problems.gaussian(problems.generator(), len(points))
-
-    def peer(_, targets):
-        return fastrvm.RVR(gamma=width**-2).fit(points, targets).predict(points)
-
-    return regression(features, targets, truth, peer, "fastrvm")
-
-
-def sinc():
-    return kernel(np.linspace(-10, 10, 400)[:, None], 3.0, lambda x: np.sinc(x[:, 0] / np.pi), 0.1)
-
-
-def ripples():
-    points = problems.generator(1).uniform(-3, 3, (1500, 2))
-    return kernel(points, 1.0, lambda x: np.cos(2 * np.linalg.norm(x, axis=1)), 0.2)
-
-
-def structured(prior, dictionary, data, noise, *_):
-    """Beside a fit with the plain prior."""
-
-    def with_prior(prior):
-        return lambda a, y: jaxsbl.fit(a, y, noise=noise, prior=prior).gamma
-
-    return Case(with_prior(prior), single(dictionary, data), with_prior(None), "the plain prior")
-
-
-def searches():
-    """Choose among five kernel widths by 5-fold cross-validation on 1,000 samples, and refit."""
-    import fastrvm
-
-    header("a search, compiling included", "jaxsbl", "again", "fastrvm", "R²: ours, fastrvm's")
-    rng = problems.generator()
-    points = rng.uniform(-3, 3, (1000, 2))
-    targets = np.cos(2 * np.linalg.norm(points, axis=1)) + 0.2 * problems.gaussian(rng, 1000)
-    grid = {"gamma": [0.03, 0.1, 0.3, 1.0, 3.0]}
-    models = RVR(), RVR(), fastrvm.RVR(fit_intercept=True)
-    found, times = zip(
-        *(timed(GridSearchCV(m, grid).fit, points, targets) for m in models), strict=True
-    )
-    scores = ", ".join(f"{search.best_score_:.4f}" for search in found[1:])
-    row("ripples in a plane", *map(duration, times), scores)
-
-
-def locating(positions, elevation):
-    data = doa.simulate(
-        jax.random.key(problems.SEED), positions, [-31.3, 12.7, 48.1], elevation, snapshots=100
-    )
-    return Case(
-        lambda y: jnp.nan_to_num(doa.locate(y, positions).azimuth),
-        (data,),
-        transforms=len(positions) < 20,
-    )
-
-
-def smoothing():
-    rng = problems.generator()
-    args = single(problems.gaussian(rng, (64, 40, 24)), problems.gaussian(rng, (64, 40)))
-    return Case(
-        lambda a, t: jaxsbl.kalman_smoother(a, t, np.ones(24), 0.9, 0.1).mean, args, transforms=True
-    )
-
 
 APPLIED = {
     "posterior": (lambda a, y, fit: jaxsbl.posterior(a, y, fit).mean, baselines.posterior),
@@ -206,33 +55,92 @@ CASES = {
     "fit 275 x 100,000 complex, 200, 5": lambda: fitting(
         275, 100_000, 5, 200, complex_=True
     )._replace(peer=None, judge=None),
+    "Blocks 100 x 256, ρ learned": lambda: structured(Blocks(8, None), *slides(generator())),
+    "Blocks 110 x 300, of 3 to 17": lambda: structured(
+        Blocks(problems.UNEQUAL), *problems.unequal_blocks(generator()), transforms=True
+    ),
+    "Blocks 70 x 240, complex ρ learned": lambda: structured(
+        Blocks(6, None), *problems.equal_blocks(generator(), 0.8j)
+    ),
+    "Blocks 70 x 240, C given": lambda: structured(
+        Blocks(6, problems.ar1(6, -0.7)), *problems.equal_blocks(generator(), -0.7)
+    ),
     "Clusters 110 x 300, five runs": lambda: structured(
-        Clusters(), *problems.runs(problems.generator())
+        Clusters(), *problems.runs(generator()), transforms=True
+    ),
+    "Clusters 310 x 900, nine runs, noise estimated": lambda: structured(
+        Clusters(), *problems.runs(generator(), 9, atoms=900, sensors=310), is_told=False
+    ),
+    "Temporal 30 x 130, 20, 5, ρ given": lambda: structured(
+        Temporal(0.95), *problems.slow_sources(generator(), 20, 5, shape=(30, 130)), transforms=True
     ),
     "Temporal 110 x 300, 100, 15": lambda: structured(
-        Temporal(), *problems.slow_sources(problems.generator(), 100)
+        Temporal(), *problems.slow_sources(generator(), 100)
     ),
-    "MacKay 14 x 90": lambda: on_atoms(MacKay()),
-    "Convex 14 x 90": lambda: on_atoms(Convex()),
-    "EM 100 x 256": lambda: on_blocks(EM(), 0.9),
-    "PCSBL 100 x 256": lambda: on_blocks(PCSBL(), 0.0),
-    "KCSBL 100 x 256": lambda: on_blocks(KCSBL(), 0.9),
-    "regression 150 x 400": lambda: ard(150, 400, 12),
-    "regression 400 x 20": lambda: ard(400, 20, 6),
-    "regression 5,000 x 200": lambda: ard(5000, 200, 70),
-    "regression on a 400 x 400 kernel": sinc,
-    "regression on a 1,500 x 1,500 kernel": ripples,
     **{
-        f"{name} {sensors} x {atoms:,}": lambda pair=pair, shape=(sensors, atoms): applying(
+        f"{model.__name__} {shape[0]} x {shape[1]:,}, {shape[3]}, {shape[2]}": partial(
+            cases.noisy, model, *shape, transforms=shape[0] < 50
+        )
+        for model in (ScaledNoise, SensorNoise, ImpulsiveNoise)
+        for shape in ((22, 140, 4, 70), (130, 1700, 14, 300))
+    },
+    "init=fit 70 x 430, 3, 9": lambda: cases.continued(70, 430, 9, 3, is_told=True),
+    "init=fit 70 x 430, 3, 9, noise estimated": lambda: cases.continued(
+        70, 430, 9, 3, is_told=False
+    ),
+    "MacKay 14 x 90": lambda: cases.on_atoms(MacKay()),
+    "Convex 14 x 90": lambda: cases.on_atoms(Convex()),
+    "EM 100 x 256": lambda: cases.on_blocks(EM(), 0.9),
+    "PCSBL 100 x 256": lambda: cases.on_blocks(PCSBL(), 0.0),
+    "KCSBL 100 x 256": lambda: cases.on_blocks(KCSBL(), 0.9),
+    "regression 150 x 400": lambda: cases.ard(150, 400, 12),
+    "regression 400 x 20": lambda: cases.ard(400, 20, 6),
+    "regression 5,000 x 200": lambda: cases.ard(5000, 200, 70),
+    "regression on a 400 x 400 kernel": cases.sinc,
+    "regression on a 1,500 x 1,500 kernel": cases.ripples,
+    "RVR on 700 samples of 2, RBF": lambda: cases.estimator(700, 2, kernel=True),
+    "RVR on 900 samples of 60, no kernel": lambda: cases.estimator(900, 60, kernel=False),
+    **{
+        f"{name} {sensors} x {atoms:,}": lambda pair=pair, shape=(sensors, atoms): cases.applying(
             *pair, *shape
         )
         for name, pair in APPLIED.items()
         for sensors, atoms in ((24, 500), (200, 40_000))
     },
-    "kalman_smoother, 64 steps of 24": smoothing,
-    "locate, 12 on a line": lambda: locating(doa.ula(12), 0.0),
-    "locate, 8 x 8 on a plane": lambda: locating(doa.rectangular(8, 8), 40.0),
+    **{
+        f"{method} {sensors} x {atoms:,}": partial(cases.uncertain, method, sensors, atoms)
+        for method in ("predict", "sample")
+        for sensors, atoms in ((45, 350), (260, 21_000))
+    },
+    "kalman_smoother, 64 steps of 24": partial(tracking, jaxsbl.kalman_smoother, 64, 40, 24),
+    "kalman_filter, 300 steps of 9": partial(tracking, jaxsbl.kalman_filter, 300, 5, 9),
+    "kalman_filter, 50 steps of 170": partial(tracking, jaxsbl.kalman_filter, 50, 60, 170),
+    "locate, 12 on a line": lambda: cases.locating(doa.ula(12)),
+    "locate, 8 x 8 on a plane": lambda: cases.locating(doa.rectangular(8, 8), 40.0),
+    "locate, 14 on a line, manifold": lambda: cases.with_coupling(14),
+    "locate, 21 on a line, distance": lambda: cases.in_near_field(21),
+    "locate, 14 on a line, init": lambda: cases.locating(doa.ula(14), is_continued=True),
+    "locate_wideband, 3 s on 7 microphones": lambda: cases.recorded(7, 3),
 }
+if RECORDINGS.is_dir():
+    CASES |= {f"meeg.{name}": partial(cases.imaging, name) for name in ("gamma_map", "make_rvm")}
+
+
+def searches():
+    """Choose among five kernel widths by 5-fold cross-validation on 1,000 samples, and refit."""
+    import fastrvm
+
+    header("a search, compiling included", "jaxsbl", "again", "fastrvm", "R²: ours, fastrvm's")
+    rng = problems.generator()
+    points = rng.uniform(-3, 3, (1000, 2))
+    targets = np.cos(2 * np.linalg.norm(points, axis=1)) + 0.2 * problems.gaussian(rng, 1000)
+    grid = {"gamma": [0.03, 0.1, 0.3, 1.0, 3.0]}
+    models = RVR(), RVR(), fastrvm.RVR(fit_intercept=True)
+    found, times = zip(
+        *(timed(GridSearchCV(m, grid).fit, points, targets) for m in models), strict=True
+    )
+    scores = ", ".join(f"{search.best_score_:.4f}" for search in found[1:])
+    row("ripples in a plane", *map(duration, times), scores)
 
 
 def first_and_warm(function, args, trials=1):
@@ -244,6 +152,11 @@ def first_and_warm(function, args, trials=1):
         else timed(function, *args)[1] / trials
     )
     return result, later, f"{duration(later)} ({first:.1f})"
+
+
+def squared_norm(result):
+    """Of an array, or of a fit's γ: something to differentiate."""
+    return jnp.sum(jnp.abs(getattr(result, "gamma", result)) ** 2)
 
 
 def main():
@@ -264,19 +177,19 @@ def main():
     for name, build in CASES.items():
         if not any(part in name for part in only):
             continue
-        ours, args, peer, peer_name, judge, transforms = build()
+        ours, args, peer, peer_name, judge, transforms, peer_compiles = build()
         result, seconds, direct = first_and_warm(ours, args)
         cells = [""] * 6
         if transforms:
             *shared, last = jax.device_put(args)
             mapped = jax.vmap(ours, (*[None] * len(shared), 0))
-            gradient = jax.grad(lambda *x, ours=ours: jnp.sum(jnp.abs(ours(*x)) ** 2))
+            gradient = jax.grad(lambda *x, ours=ours: squared_norm(ours(*x)))
             cells[0] = first_and_warm(jax.jit(ours), (*shared, last))[2]
             cells[1] = first_and_warm(jax.jit(mapped), (*shared, jnp.stack([last] * 32)), 32)[2]
             cells[2] = first_and_warm(jax.jit(gradient), (*shared, last))[2]
         if peer:
             theirs, slower = timed(peer, *args)
-            if slower < 1 or peer_name == "the plain prior":
+            if slower < 1 or peer_compiles:
                 with threadpool_limits(1):
                     slower = warm(peer, *args, seconds=0.2)
                 slower = min(slower, warm(peer, *args, seconds=0.2))
@@ -284,7 +197,10 @@ def main():
             if peer_name == "NumPy" and transforms:
                 with threadpool_limits(1):
                     cells[3] += f"; under jit, {duration(warm(jax.jit(peer), *args, seconds=0.2))}"
-            cells[5] = f"{judge(result):.6g}, {judge(theirs):.6g}" if judge else ""
+        if judge:
+            cells[5] = ", ".join(
+                f"{judge(x):.6g}" for x in ([result, theirs] if peer else [result])
+            )
         row(name, direct, *cells)
     if any(part in "search" for part in only):
         searches()

@@ -59,6 +59,25 @@ def sparse(rng, sensors, atoms, active, snapshots, snr, complex_=False):
     return dictionary, *add_noise(rng, signal, snr)
 
 
+def with_support(rng, sensors, atoms, active, snapshots, snr):
+    """A real Gaussian dictionary, its data without noise, a variance for that, and the signal."""
+    dictionary, signal = gaussian(rng, (sensors, atoms)), np.zeros((atoms, snapshots))
+    signal[rng.choice(atoms, active, replace=False)] = gaussian(rng, (active, snapshots))
+    clean = dictionary @ signal
+    return dictionary, clean, np.mean(clean**2) / 10 ** (snr / 10), signal
+
+
+def sensor_levels(rng, sensors):
+    """Relative variances of noise, which span 20 dB."""
+    return 10 ** rng.uniform(-1, 1, sensors)
+
+
+def impulses(rng, shape):
+    """Factors that make a twentieth of the snapshots, or of the rows of just one, 30 dB louder."""
+    axes = (shape[0], 1) if shape[1] == 1 else (1, shape[1])
+    return np.where(rng.random(axes) < 0.05, 10**1.5, 1)
+
+
 def gaussian_kernel(points, width):
     """The dictionary of kernel regression on points of shape (samples, dimensions)."""
     return np.exp(-cdist(points, points, "sqeuclidean") / width**2)
@@ -84,6 +103,11 @@ def with_prior(rng, prior, snr=20.0, sensors=110):
     cross = prior @ dictionary.conj().T
     oracle = cross @ np.linalg.solve(dictionary @ cross + noise * np.eye(sensors), data)
     return dictionary, data, noise, signal, oracle
+
+
+def equal_blocks(rng, rho):
+    """`with_prior`, for four of forty blocks of 6 atoms on 70 sensors."""
+    return with_prior(rng, np.kron(np.diag(rng.permutation(40) < 4), ar1(6, rho)), sensors=70)
 
 
 UNEQUAL = [3, 17, 5, 12, 8, 15, 4, 9, 11, 16] * 3
