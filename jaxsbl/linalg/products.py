@@ -18,6 +18,11 @@ _EXACT = lax.Precision.HIGHEST
 _WIDE = 2048
 # From this size, Gauss's three real products beat one of twice the size.
 _THREE_PRODUCTS = 128
+# From this many rows, two real products for a complex A Aᴴ beat one of twice their joint size.
+_TWO_PRODUCTS = 48
+# A triangular or symmetric product is split into bands of at least this many rows. More bands
+# would skip little more of the arithmetic, and each has to be compiled.
+_BAND_ROWS, _MOST_BANDS = 192, 4
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -60,9 +65,37 @@ def adjoint(a: Array) -> Array:
     return a.conj().mT
 
 
-def gram(a: Array) -> Array:
-    """A Aᴴ."""
-    return times_adjoint(a, a)
+def gram(a: Array, weights: Array | None = None) -> Array:
+    """A Aᴴ, or A diag(``weights``) Aᴴ for real weights. Its symmetry spares up to half the work."""
+    weighted, rows = a if weights is None else a * weights, a.shape[-2]
+    if jnp.iscomplexobj(a) and rows >= _TWO_PRODUCTS:
+        # The real part is symmetric and the imaginary part antisymmetric, so their sum holds both.
+        both = times_adjoint(weighted.real + weighted.imag, a.real)
+        both += times_adjoint(weighted.imag - weighted.real, a.imag)
+        return lax.complex(both + both.mT, both - both.mT) / 2
+    bands = _bands(rows)
+    if len(bands) == 1:
+        return times_adjoint(weighted, a)
+    lower = [
+        [times_adjoint(weighted[..., band, :], a[..., other, :]) for other in bands[: i + 1]]
+        for i, band in enumerate(bands)
+    ]
+    return jnp.block(
+        [row + [below[i].mT for below in lower[i + 1 :]] for i, row in enumerate(lower)]
+    )
+
+
+def lower_times(lower: Array, b: Array) -> Array:
+    """`matmul` by a lower triangular matrix, which skips most of the zeros of a large one."""
+    bands = _bands(lower.shape[-1])
+    parts = [matmul(lower[..., band, : band.stop], b[..., : band.stop, :]) for band in bands]
+    return jnp.concatenate(parts, axis=-2)
+
+
+def _bands(rows: int) -> list[slice]:
+    """The rows, in as many parts as still make fast products."""
+    count = min(max(rows // _BAND_ROWS, 1), _MOST_BANDS)
+    return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 
 def inner(a: Array, b: Array) -> Array:

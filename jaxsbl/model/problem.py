@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsbl.linalg import abs2, adjoint, column_sums, coordinates, identity_like, matmul
+from jaxsbl.linalg.products import lower_times
 from jaxsbl.model.dictionary import Dictionary
 from jaxsbl.model.noises import Noise
 from jaxsbl.model.parts import STATIC, pytree
@@ -173,6 +174,15 @@ class Problem:
     def mapped(self, rows: Array) -> "Problem":
         """The problem with its dictionary and its data multiplied on the left by ``rows``."""
         return replace(self, dictionary=self.dictionary.mapped(rows), data=matmul(rows, self.data))
+
+    def atoms_after(self, lower: Array) -> Array:
+        """The whitened atoms, multiplied on the left by a lower triangular matrix for each bin."""
+        own, mapped = self.dictionary.whitener, self.dictionary.mapped(lower)
+        if own is not None and own.ndim == 3:
+            # The product with the whitener of a noise covariance is no longer triangular.
+            return mapped.columns()
+        rows = jnp.asarray(mapped.whitener, mapped.dtype)
+        return lower_times(rows, replace(mapped, whitener=None).columns())
 
     def shortened(self) -> "Problem":
         """The same evidence on fewer rows, if the atoms and the data span far from all of them."""

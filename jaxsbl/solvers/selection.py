@@ -1,10 +1,11 @@
 """Choosing the blocks that `Newton` works on. Sizes follow from shapes, so they are static."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, largest, safe_divide
+from jaxsbl.linalg import abs2, largest, matmul, safe_divide
 from jaxsbl.model.curvature import coherence
 from jaxsbl.model.evidence import Evidence
 from jaxsbl.model.padding import nominal
@@ -12,7 +13,11 @@ from jaxsbl.model.problem import Parameters, Problem, is_tall
 
 # Of two candidates more coherent than this, only the better enters.
 _TWINS = 0.8
+# For each atom of a block, the rows on which that coherence is measured.
+_SKETCH_ROWS = 32
 
+# Padding never takes the snapshots past a power of two, so it cannot change a working set's size.
+_FEW_SNAPSHOTS, _SPARE_ATOMS = 32, 32
 _SUPPORT_ATOMS, _SUPPORT_SNAPSHOTS = (16, 48, 144, 432), 16
 # The most atoms in a working set of unequal blocks, counting the zeros that fill them.
 _MOST_FILLED = 1024
@@ -21,6 +26,14 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 def working_size(problem: Problem) -> int:
     """Blocks in a working set: enough for a usual support, in a step that costs about as Σ does."""
+    size = _roomy_size(problem)
+    is_narrow = problem.size == 1 and problem.data.shape[2] <= _FEW_SNAPSHOTS
+    # Few snapshots seldom support many more atoms than there are sensors.
+    return min(size, nominal(problem.sensors) + _SPARE_ATOMS) if is_narrow else size
+
+
+def _roomy_size(problem: Problem) -> int:
+    """`working_size`, for any number of snapshots."""
     if problem.capacity is not None:
         return problem.capacity
     sensors = nominal(problem.sensors)
@@ -49,7 +62,7 @@ def pool_size(problem: Problem) -> int:
 def derivative_size(problem: Problem) -> int:
     """The most blocks in a support whose derivative can be taken."""
     freedom = problem.bins * problem.sensors**2
-    return min(problem.blocks, max(freedom, 16), 6 * working_size(problem))
+    return min(problem.blocks, max(freedom, 16), 6 * _roomy_size(problem))
 
 
 def capacities(shape: tuple[int, ...], size: int, snapshots: int) -> list[int]:
@@ -110,7 +123,7 @@ def choose_working_set(problem: Problem, parameters: Parameters, evidence: Evide
     candidates = largest(jnp.where(active, -jnp.inf, excess), min(2 * size, problem.blocks))
     entering = ~active[candidates] & (excess[candidates] > 0)
     if nominal(problem.blocks * problem.size) > 2 * size * problem.size:
-        columns = evidence.whitened.take(candidates).columns(parameters)
+        columns = _sketched(evidence.whitened.take(candidates).columns(parameters), problem.size)
         entering &= ~jnp.tril(coherence(columns, problem.size) > _TWINS, -1).any(axis=1)
 
     # Places go to a few entering blocks, so that there is always room for some; then to the
@@ -123,6 +136,19 @@ def choose_working_set(problem: Problem, parameters: Parameters, evidence: Evide
     # stops small values from rounding together.
     bounded = jnp.sign(urgency) * (1 - 1 / (1 + jnp.sqrt(jnp.abs(urgency))))
     return largest(3 * tier + bounded, size)
+
+
+def _sketched(columns: Array, size: int) -> Array:
+    """Random combinations of the rows, which keep the angle between two blocks that are alike.
+
+    On 32 rows, a squared cosine of 0.8 has an error of about 0.06, and one near 0 never reaches it.
+    """
+    rows, count = columns.shape[-2], _SKETCH_ROWS * size
+    if nominal(rows) <= 2 * count:
+        return columns
+    # A row's weights do not depend on how many rows follow, so padding changes nothing.
+    weights = np.random.default_rng(0).standard_normal((rows, count)).T
+    return matmul(weights.astype(columns.dtype), columns)
 
 
 def _with_neighbours(problem: Problem, gamma: Array, evidence: Evidence) -> Array:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.linalg import abs2, largest, loop_until_stopped, matmul, qr, safe_divide, times_adjoint
+from jaxsbl.linalg import abs2, gram, largest, loop_until_stopped, matmul, qr, safe_divide
+from jaxsbl.linalg.products import lower_times
 from jaxsbl.model.curvature import coherence
 from jaxsbl.model.evidence import in_support, whitened_traces
 from jaxsbl.model.factors import rough_whitener
@@ -24,6 +25,11 @@ from jaxsbl.solvers.selection import spread_evenly, working_size
 _FIRST_FLOOR = 5 / 6
 # On a fine grid each source takes several atoms, so even a few sensors can need this many.
 _LEAST_ATOMS = 48
+# A start has nothing more to find once most blocks have less than twice an even share of the
+# noise's power. It then ends, provided that each block has enough amplitudes over all snapshots:
+# with fewer, the noise alone gives the cost many minima. The first step only finds the strong
+# blocks, so it takes a second to see what they leave.
+_QUIET, _MOST_BLOCKS, _ENOUGH_AMPLITUDES, _LEAST_STEPS = 2, 0.7, 8, 2
 
 
 class Schedule(NamedTuple):
@@ -43,6 +49,8 @@ class _DenseState(NamedTuple):
     """How much of the whitened data each block explains, or 0 if its γ is on its way to zero."""
     steps: Array
     whitener: Array
+    quiet: Array
+    """How many blocks are left with about the γ that noise alone would give them, or less."""
 
 
 def dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -> Array:
@@ -55,20 +63,32 @@ def dense_steps(problem: Problem, parameters: Parameters, schedule: Schedule) ->
     columns = problem.columns(parameters)
     noise = problem.variances(parameters.noise)[..., None] * problem.identity
     uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
+    variance = problem.variances(parameters.noise).mean(axis=-1)
+    noise_share = jnp.sum(variance * problem.rank) / jnp.sum(variance + problem.power)
+    has_enough = problem.snapshots * jnp.min(problem.amplitudes) >= _ENOUGH_AMPLITUDES
+    may_end_early = has_enough & jnp.logical_not(schedule.keeps_more)
     # A pool is only a sample of the blocks, on which a long start would be wasted.
     steps = jnp.where(problem.choices > problem.blocks, schedule.steps // 2, schedule.steps)
 
     def step(state: _DenseState) -> _DenseState:
         gamma = state.gamma + state.floor
-        signal = times_adjoint(columns * problem.per_atom(gamma), columns)
+        signal = gram(columns, problem.per_atom(gamma))
         whitener = rough_whitener(noise + signal)
-        s, q = whitened_traces(problem, matmul(whitener, columns), matmul(whitener, problem.data))
+        s, q = whitened_traces(
+            problem, lower_times(whitener, columns), matmul(whitener, problem.data)
+        )
         explained, floor = gamma * q * in_support(gamma, s, q), state.floor * schedule.decay
-        return _DenseState(gamma * safe_divide(q, s), floor, explained, state.steps + 1, whitener)
+        gamma *= safe_divide(q, s)
+        quiet = jnp.sum(gamma < _QUIET * noise_share * uniform, dtype=jnp.int32)
+        return _DenseState(gamma, floor, explained, state.steps + 1, whitener, quiet)
 
-    zeros = jnp.zeros_like(uniform)
-    first = _DenseState(zeros, uniform * _FIRST_FLOOR, zeros, jnp.int32(0), problem.identity)
-    return loop_until_stopped(problem.stop, lambda state: state.steps < steps, step, first)
+    def unfinished(state: _DenseState) -> Array:
+        is_clear = may_end_early & (state.quiet > _MOST_BLOCKS * jnp.count_nonzero(uniform))
+        return state.steps < jnp.where(is_clear, _LEAST_STEPS, steps)
+
+    zeros, zero = jnp.zeros_like(uniform), jnp.int32(0)
+    first = _DenseState(zeros, uniform * _FIRST_FLOOR, zeros, zero, problem.identity, zero)
+    return loop_until_stopped(problem.stop, unfinished, step, first)
 
 
 def _dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -> Array:

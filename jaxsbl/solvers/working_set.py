@@ -16,12 +16,12 @@ from jaxsbl.linalg import (
     adjoint,
     cholesky_solve,
     diagonal,
+    gram,
     identity_like,
     inner,
     matmul,
     safe_divide,
     safe_sqrt,
-    times_adjoint,
 )
 from jaxsbl.model.curvature import Curvature, curvature
 from jaxsbl.model.evidence import optimality
@@ -104,7 +104,7 @@ def _point(problem: Problem, gamma: Array, columns: Array, data: Array) -> _Poin
 
 def _move(problem: Problem, point: _Point, step: Array) -> tuple[_Point, Array]:
     """The point after a step, and the rise in cost."""
-    addition = times_adjoint(point.columns * problem.per_atom(step), point.columns)
+    addition = gram(point.columns, problem.per_atom(step))
     both = jnp.concatenate([point.columns, point.data], axis=-1)
     factor, both = cholesky_solve(identity_like(addition) + addition, both)
     moved = _point(problem, point.gamma + step, *jnp.split(both, point.columns.shape[-1:], axis=-1))
