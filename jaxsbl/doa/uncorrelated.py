@@ -37,8 +37,8 @@ from jaxsbl.linalg import (
     safe_sqrt,
     sequential_on_cpu,
     solve_general,
-    solve_positive,
 )
+from jaxsbl.linalg.stacks import solve_positive
 from jaxsbl.model.evidence import cost_of
 from jaxsbl.model.factors import differentiable_factor
 from jaxsbl.model.parts import pytree
@@ -104,13 +104,17 @@ def derivatives(
     """
     places = sources.shape[-1]
     u = jnp.concatenate([sources / 2, slopes], axis=-1)
-    v = jnp.concatenate([partners, jnp.repeat(partners, slopes.shape[-1] // places, -1)], axis=-1)
-    products = gram(adjoint(jnp.concatenate([u, v], axis=-1)))
-    (uu, uv), (vu, vv) = (jnp.split(half, 2, axis=-1) for half in jnp.split(products, 2, axis=1))
-    pairs = 2 * (inner(uu, vv) + inner(uv, vu))
+    count = u.shape[-1]
+    # The unknowns of one source share its partner, so products with that are taken once.
+    owners = np.r_[:places, np.arange(places).repeat(count // places - 1)]
+    products = gram(adjoint(jnp.concatenate([u, partners], axis=-1)))
+    uu, uv = products[:, :count, :count], products[:, :count, count + owners]
+    vv = products[:, count + owners[:, None], count + owners]
+    pairs = 2 * (inner(uu, vv) + inner(uv, adjoint(uv)))
 
     matrices = jnp.stack([*terms, error], axis=1)
-    with_sources = 2 * inner(matmul(matrices, v[:, None]), u[:, None]).sum(axis=2)
+    moved = matmul(matrices.reshape(len(u), -1, u.shape[1]), partners)[..., owners]
+    with_sources = 2 * inner(moved.reshape(*matrices.shape[:3], -1), u[:, None]).sum(axis=2)
     with_terms = inner(matrices[:, :, None], matrices[:, None, :-1]).sum(axis=(3, 4))
     traces = jnp.block([[pairs, with_sources[:, :-1].mT], [with_sources, with_terms]])
     order = np.r_[:places, u.shape[-1] : traces.shape[-1], places : u.shape[-1]]

@@ -113,7 +113,8 @@ def abs2(a: Array) -> Array:
 def column_sums(a: Array) -> Array:
     """The sum over rows."""
     if a.shape[-1] >= _WIDE:
-        return matmul(jnp.ones((1, a.shape[-2]), a.dtype), a)[..., 0, :]
+        # The kernel of JAX 0.12 for a single row is up to ten times slower than that for two.
+        return matmul(jnp.ones((2, a.shape[-2]), a.dtype), a)[..., 0, :]
     # Under vmap, an axis of length 1 can make XLA's CPU kernel eight times slower.
     return column_sums(a[0])[None] if a.ndim > 2 and len(a) == 1 else a.sum(axis=-2)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsbl.linalg.batching import sequential_on_cpu
-from jaxsbl.linalg.lapack import cholesky_solve, eigh, qr
+from jaxsbl.linalg.lapack import eigh, qr
 from jaxsbl.linalg.products import (
     abs2,
     adjoint,
@@ -25,6 +25,7 @@ from jaxsbl.linalg.products import (
     safe_sqrt,
     times_adjoint,
 )
+from jaxsbl.linalg.stacks import cholesky_solve
 
 _GRAM_TILE = 2048
 
