@@ -11,8 +11,9 @@ import jaxsbl
 from bench.problems import add_noise, gaussian, gaussian_kernel, sparse
 from jaxsbl import Blocks, Covariance, Newton
 from jaxsbl.estimation import solving
+from jaxsbl.linalg import products, stacks
 from jaxsbl.model.padding import bucket, nominal
-from jaxsbl.solvers import driver
+from jaxsbl.solvers import driver, start
 from tests import reference
 
 
@@ -97,3 +98,37 @@ def test_either_side_of_a_tall_shape(rng, measured):
     fit = jaxsbl.fit(dictionary, data, noise=noise)
     assert reference.optimality(dictionary, data, fit.gamma, noise) < 1.1e-3
     assert_allclose(fit.cost, reference.cost(dictionary, data, fit.gamma, noise), atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "complex_"), [(47, True), (49, True), (383, False), (601, False)])
+def test_products_that_skip_arithmetic_agree_with_numpy(rng, rows, complex_):
+    a, lower = gaussian(rng, (2, rows, 30), complex_), np.tril(gaussian(rng, (2, rows, rows)))
+    weights = gaussian(rng, 30)
+    found = jax.jit(lambda *x: (products.gram(*x[1:]), products.lower_times(*x[:2])))
+    weighted, product = found(lower, a, weights)
+    assert_allclose(weighted, a * weights @ reference.adjoint(a), atol=1e-4)
+    assert_allclose(product, lower @ a, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [7, 8])
+def test_a_stack_of_small_matrices_is_solved_as_each_would_be(rng, count):
+    root, right = gaussian(rng, (count, 5, 20), True), gaussian(rng, (count, 5, 3), True)
+    matrix = root @ reference.adjoint(root)
+    matrix[0, -1, -1] = 0
+    both = jax.jit(lambda *x: (*stacks.cholesky_solve(*x), stacks.solve_positive(*x)))
+    factor, half, solved = map(np.asarray, both(matrix, right))
+    assert np.isnan(half[0, -1]).all()
+    assert np.isnan(solved[0]).all()
+    assert_allclose(factor[1:], np.linalg.cholesky(matrix[1:]), atol=1e-5)
+    assert_allclose(half[1:], np.linalg.solve(factor[1:], right[1:]), atol=1e-5)
+    assert_allclose(solved[1:], np.linalg.solve(matrix[1:], right[1:]), atol=1e-5)
+
+
+def test_a_dense_start_ends_early_only_where_the_sources_stand_clear(rng):
+    @jax.jit
+    def steps(dictionary, data, noise):
+        problem, parameters, *_ = Newton().init(dictionary, data, noise, gamma=np.ones(200)).scaled
+        return start.dense_steps(problem, parameters, start.Schedule()).steps
+
+    assert steps(*sparse(rng, 40, 200, 2, 16, 10)) < 5
+    assert steps(*sparse(rng, 40, 200, 30, 16, 40)) == start.Schedule().steps

@@ -22,6 +22,9 @@ _MOST_ENTRIES = 2**22
 _FEW_ENTRIES = 2**15
 # Up to this size, doubling an axis takes less time in tens of fits than compiling once.
 _MOST_COARSE = 256
+# XLA needs an array to begin at a multiple of the first number of bytes. Below the second number,
+# arranging that takes longer than a copy.
+_ALIGNMENT, _ALIGNED_FROM = 64, 2**16
 
 
 def bucket(count: int) -> int:
@@ -120,10 +123,19 @@ def pad(array: Any, shape: tuple[int, ...]) -> Any:
     """An array that is not traced, with zeros after the end of each axis."""
     if array.shape == shape:
         return array
-    larger = np.zeros(shape, array.dtype)
+    larger = _aligned_zeros(shape, np.dtype(array.dtype))
     larger[tuple(map(slice, array.shape))] = array
     placement = _placement(array)
     return larger if placement is None else jax.device_put(larger, placement)
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Zeros that JAX can read on a CPU where they lie, without the copy that it makes of others."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGNED_FROM:
+        return np.zeros(shape, dtype)
+    room = np.zeros(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room, offset=-room.ctypes.data % _ALIGNMENT)
 
 
 def _placement(array: Any) -> Any:

@@ -59,12 +59,12 @@ def dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) ->
 
 
 def dense_steps(problem: Problem, parameters: Parameters, schedule: Schedule) -> _DenseState:
-    """Take the steps of a schedule from a uniform γ."""
+    """Take the steps of a schedule from a uniform γ, or fewer if the sources stand clear sooner."""
     columns = problem.columns(parameters)
     noise = problem.variances(parameters.noise)[..., None] * problem.identity
     uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
-    variance = problem.variances(parameters.noise).mean(axis=-1)
-    noise_share = jnp.sum(variance * problem.rank) / jnp.sum(variance + problem.power)
+    noise_power = jnp.sum(problem.variances(parameters.noise) * problem.measured)
+    quiet_gamma = _QUIET * uniform * safe_divide(noise_power, problem.power.sum())
     has_enough = problem.snapshots * jnp.min(problem.amplitudes) >= _ENOUGH_AMPLITUDES
     may_end_early = has_enough & jnp.logical_not(schedule.keeps_more)
     # A pool is only a sample of the blocks, on which a long start would be wasted.
@@ -74,12 +74,11 @@ def dense_steps(problem: Problem, parameters: Parameters, schedule: Schedule) ->
         gamma = state.gamma + state.floor
         signal = gram(columns, problem.per_atom(gamma))
         whitener = rough_whitener(noise + signal)
-        s, q = whitened_traces(
-            problem, lower_times(whitener, columns), matmul(whitener, problem.data)
-        )
+        whitened = lower_times(whitener, columns), matmul(whitener, problem.data)
+        s, q = whitened_traces(problem, *whitened)
         explained, floor = gamma * q * in_support(gamma, s, q), state.floor * schedule.decay
         gamma *= safe_divide(q, s)
-        quiet = jnp.sum(gamma < _QUIET * noise_share * uniform, dtype=jnp.int32)
+        quiet = jnp.sum(gamma < quiet_gamma, dtype=jnp.int32)
         return _DenseState(gamma, floor, explained, state.steps + 1, whitener, quiet)
 
     def unfinished(state: _DenseState) -> Array:
