@@ -18,7 +18,7 @@ _EXACT = lax.Precision.HIGHEST
 _WIDE = 2048
 # From this size, Gauss's three real products beat one of twice the size.
 _THREE_PRODUCTS = 128
-# From this many rows, two real products for a complex A Aᴴ beat one of twice their joint size.
+# From this size, two real products for a complex A Aᴴ beat one of twice their joint size.
 _TWO_PRODUCTS = 48
 # A triangular or symmetric product is split into bands of at least this many rows. More bands
 # would skip little more of the arithmetic, and each has to be compiled.
@@ -68,7 +68,7 @@ def adjoint(a: Array) -> Array:
 def gram(a: Array, weights: Array | None = None) -> Array:
     """A Aᴴ, or A diag(``weights``) Aᴴ for real weights. Its symmetry spares up to half the work."""
     weighted, rows = a if weights is None else a * weights, a.shape[-2]
-    if jnp.iscomplexobj(a) and rows >= _TWO_PRODUCTS:
+    if jnp.iscomplexobj(a) and min(a.shape[-2:]) >= _TWO_PRODUCTS:
         # The real part is symmetric and the imaginary part antisymmetric, so their sum holds both.
         both = times_adjoint(weighted.real + weighted.imag, a.real)
         both += times_adjoint(weighted.imag - weighted.real, a.imag)

@@ -49,8 +49,8 @@ class _DenseState(NamedTuple):
     """How much of the whitened data each block explains, or 0 if its γ is on its way to zero."""
     steps: Array
     whitener: Array
-    quiet: Array
-    """How many blocks are left with about the γ that noise alone would give them, or less."""
+    majority: Array
+    """By how many the blocks whose γ could be from noise alone exceed `_MOST_BLOCKS` of all."""
 
 
 def dense_start(problem: Problem, parameters: Parameters, schedule: Schedule) -> Array:
@@ -64,7 +64,7 @@ def dense_steps(problem: Problem, parameters: Parameters, schedule: Schedule) ->
     noise = problem.variances(parameters.noise)[..., None] * problem.identity
     uniform = uniform_gamma(problem, parameters, problem.per_block(abs2(columns)))
     noise_power = jnp.sum(problem.variances(parameters.noise) * problem.measured)
-    quiet_gamma = _QUIET * uniform * safe_divide(noise_power, problem.power.sum())
+    quiet_gamma = _QUIET * uniform * noise_power / problem.power.sum()
     has_enough = problem.snapshots * jnp.min(problem.amplitudes) >= _ENOUGH_AMPLITUDES
     may_end_early = has_enough & jnp.logical_not(schedule.keeps_more)
     # A pool is only a sample of the blocks, on which a long start would be wasted.
@@ -78,15 +78,14 @@ def dense_steps(problem: Problem, parameters: Parameters, schedule: Schedule) ->
         s, q = whitened_traces(problem, *whitened)
         explained, floor = gamma * q * in_support(gamma, s, q), state.floor * schedule.decay
         gamma *= safe_divide(q, s)
-        quiet = jnp.sum(gamma < quiet_gamma, dtype=jnp.int32)
-        return _DenseState(gamma, floor, explained, state.steps + 1, whitener, quiet)
+        votes = jnp.where(gamma < quiet_gamma, 1 - _MOST_BLOCKS, -_MOST_BLOCKS * jnp.sign(uniform))
+        return _DenseState(gamma, floor, explained, state.steps + 1, whitener, votes.sum())
 
     def unfinished(state: _DenseState) -> Array:
-        is_clear = may_end_early & (state.quiet > _MOST_BLOCKS * jnp.count_nonzero(uniform))
-        return state.steps < jnp.where(is_clear, _LEAST_STEPS, steps)
+        return state.steps < jnp.where(may_end_early & (state.majority > 0), _LEAST_STEPS, steps)
 
-    zeros, zero = jnp.zeros_like(uniform), jnp.int32(0)
-    first = _DenseState(zeros, uniform * _FIRST_FLOOR, zeros, zero, problem.identity, zero)
+    zeros, floor = jnp.zeros_like(uniform), uniform * _FIRST_FLOOR
+    first = _DenseState(zeros, floor, zeros, jnp.int32(0), problem.identity, zeros[0])
     return loop_until_stopped(problem.stop, unfinished, step, first)
 
 
