@@ -56,6 +56,9 @@ _ECHO = 0.15
 # In a room, the weak eigenvalues of S hold more of the echoes and of the array's errors than of the
 # sources' directions. So the last refinement adds this share of white noise to the data.
 _LOADING = 0.15
+# Until the last refinement, a model only has to be good enough to judge a source by. So a step is
+# not taken if it promises less than this share of the gain that makes a source significant.
+_SLACK = 0.02
 
 
 class Model(NamedTuple):
@@ -69,6 +72,8 @@ class Model(NamedTuple):
     """The whitener of a nearby model, which saves work in factoring Σ."""
     loading: Array
     """The white noise that is added to the data, as a share of its power."""
+    slack: Array
+    """The share of a significant gain that a refinement may leave untaken."""
 
     @property
     def size(self) -> Array:
@@ -168,7 +173,7 @@ class Likelihood:
         powers = level[:, None] * jnp.ones(places + terms, level.dtype) / terms
         coordinates = jnp.zeros((places, self.scene.region.axes), level.dtype)
         absent, zero = jnp.zeros(places, bool), jnp.zeros((), level.dtype)
-        return Model(coordinates, powers, absent, problem.identity, zero)
+        return Model(coordinates, powers, absent, problem.identity, zero, zero + _SLACK)
 
     def noise(self, model: Model) -> Array:
         """The variance of the white noise in each bin."""
@@ -239,7 +244,9 @@ class Likelihood:
         promise -= jnp.sum(change * here.gradient[:, count:])
         near = jnp.where(here.cost < jnp.inf, here.whitener, model.near)
         coordinates += change.reshape(coordinates.shape)
-        return model._replace(coordinates=coordinates, powers=powers, near=near), jnp.abs(promise)
+        negligible = model.slack * self._gain_by_chance(model, here)
+        promise = jnp.where(jnp.abs(promise) < negligible, 0, jnp.abs(promise))
+        return model._replace(coordinates=coordinates, powers=powers, near=near), promise
 
     def settled(self, refined: Refined) -> Refined:
         return refined
@@ -253,7 +260,7 @@ class Likelihood:
 
     def to_polish(self, refined: Refined) -> Model:
         loading = _LOADING * self._is_room(refined).astype(refined.model.loading.dtype)
-        return refined.model._replace(loading=loading)
+        return refined.model._replace(loading=loading, slack=jnp.zeros_like(loading))
 
     def _mean(self, values: Array) -> Array:
         """Over the bins that were measured, which are along the last axis."""
@@ -265,7 +272,8 @@ class Likelihood:
         problem, (least_dispersion, least_share) = self.scene.problem, _ROOM
         diffuse = self._total_noise(refined.model) - self.noise(refined.model)
         share = self._mean(safe_divide(diffuse * problem.rank, problem.power))
-        return (self.dispersion(refined) > least_dispersion) & (share > least_share)
+        dispersion = self.dispersion(refined.model, refined.evaluation)
+        return (dispersion > least_dispersion) & (share > least_share)
 
     def _freedom(self, model: Model) -> Array:
         """The misfit that chance gives."""
@@ -273,14 +281,13 @@ class Likelihood:
         left = jnp.maximum(problem.rank**2 - model.size - terms, 0).sum()
         return jnp.maximum(left - model.size * self.scene.region.dimensions, 1) / 2
 
-    def dispersion(self, refined: Refined) -> Array:
+    def dispersion(self, model: Model, here: Evaluation) -> Array:
         """The number of snapshots over the number that the misfit shows them to be worth."""
-        return jnp.maximum(refined.evaluation.misfit / self._freedom(refined.model), 1)
+        return jnp.maximum(here.misfit / self._freedom(model), 1)
 
-    @partial(jax.jit, inline=True)
-    def is_significant(self, smaller: Refined, larger: Refined) -> Array:
-        """Whether each added source gains more than chance, blur and misfit could give it."""
-        scene, model, problem = self.scene, larger.model, self.scene.problem
+    def _gain_by_chance(self, model: Model, here: Evaluation) -> Array:
+        """The gain that noise alone seldom gives to the last source of a model."""
+        scene, problem = self.scene, self.scene.problem
         is_expected = model.size == scene.expected
         each = price(scene.region, 1.0, is_expected) / problem.snapshots / problem.bins
         least = price(scene.region, 1 + each + jnp.sqrt(2 * each), is_expected)
@@ -288,8 +295,14 @@ class Likelihood:
         # has a mean of 1/4 and a variance of 5/16.
         others = jnp.maximum(jnp.count_nonzero(problem.power) - 1, 0)
         chance = least + others / 4 + jnp.sqrt(2 * least * others * 5 / 16)
+        return chance * self.dispersion(model, here)
+
+    @partial(jax.jit, inline=True)
+    def is_significant(self, smaller: Refined, larger: Refined) -> Array:
+        """Whether each added source gains more than chance, blur and misfit could give it."""
+        scene, model, problem = self.scene, larger.model, self.scene.problem
         blurred = scene.blur * problem.power / self._total_noise(model)
-        needed = chance * self.dispersion(larger)
+        needed = self._gain_by_chance(model, larger.evaluation)
         needed += problem.snapshots * jnp.sum(blurred - jnp.log1p(blurred))
 
         is_doubted = model.size > scene.expected
@@ -340,7 +353,7 @@ class Likelihood:
             coordinates=model.coordinates,
             present=model.present,
             covariance=jnp.diag(power).astype(problem.data.dtype),
-            information=information / self.dispersion(refined),
+            information=information / self.dispersion(model, here),
             noise=self._total_noise(model),
             set_aside=jnp.zeros(problem.sensors, bool),
             converged=converged,
