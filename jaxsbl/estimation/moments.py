@@ -41,7 +41,8 @@ def support_counts(inputs: Inputs, gamma: Array) -> tuple[int, ...]:
     sensors, size = inputs.dictionary.shape[-2], inputs.prior.size
     counts = capacities(inputs.dictionary.shape, size, inputs.width)
     if inputs.blocks * size > 32 * sensors:
-        counts = [-(-6 * sensors // size)]
+        # A transformed call compiles every count, so it does without the smaller.
+        counts = [-(-multiple * sensors // size) for multiple in ((1, 6) if is_direct() else (6,))]
     counts.append(inputs.blocks)
     if not is_direct():
         return tuple(counts)
