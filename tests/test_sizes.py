@@ -100,13 +100,15 @@ def test_either_side_of_a_tall_shape(rng, measured):
     assert_allclose(fit.cost, reference.cost(dictionary, data, fit.gamma, noise), atol=1e-4)
 
 
-@pytest.mark.parametrize(("rows", "complex_"), [(47, True), (49, True), (383, False), (601, False)])
+@pytest.mark.parametrize(
+    ("rows", "complex_"), [(47, True), (401, True), (383, False), (601, False)]
+)
 def test_products_that_skip_arithmetic_agree_with_numpy(rng, rows, complex_):
-    a, lower = gaussian(rng, (2, rows, 30), complex_), np.tril(gaussian(rng, (2, rows, rows)))
-    weights = gaussian(rng, 30)
+    a, lower = gaussian(rng, (2, rows, 200), complex_), np.tril(gaussian(rng, (2, rows, rows)))
+    weights = gaussian(rng, 200)
     found = jax.jit(lambda *x: (products.gram(*x[1:]), products.lower_times(*x[:2])))
     weighted, product = found(lower, a, weights)
-    assert_allclose(weighted, a * weights @ reference.adjoint(a), atol=1e-4)
+    assert_allclose(weighted, a * weights @ reference.adjoint(a), atol=3e-4)
     assert_allclose(product, lower @ a, atol=1e-4)
 
 

@@ -67,21 +67,21 @@ def adjoint(a: Array) -> Array:
 
 def gram(a: Array, weights: Array | None = None) -> Array:
     """A Aᴴ, or A diag(``weights``) Aᴴ for real weights. Its symmetry spares up to half the work."""
-    weighted, rows = a if weights is None else a * weights, a.shape[-2]
-    if jnp.iscomplexobj(a) and min(a.shape[-2:]) >= _TWO_PRODUCTS:
+    weighted, size = a if weights is None else a * weights, min(a.shape[-2:])
+    if jnp.iscomplexobj(a) and size >= _TWO_PRODUCTS:
         # The real part is symmetric and the imaginary part antisymmetric, so their sum holds both.
         both = times_adjoint(weighted.real + weighted.imag, a.real)
         both += times_adjoint(weighted.imag - weighted.real, a.imag)
         return lax.complex(both + both.mT, both - both.mT) / 2
-    bands = _bands(rows)
-    if len(bands) == 1:
+    bands = _bands(a.shape[-2])
+    if len(bands) == 1 or size < _BAND_ROWS:
         return times_adjoint(weighted, a)
     lower = [
         [times_adjoint(weighted[..., band, :], a[..., other, :]) for other in bands[: i + 1]]
         for i, band in enumerate(bands)
     ]
     return jnp.block(
-        [row + [below[i].mT for below in lower[i + 1 :]] for i, row in enumerate(lower)]
+        [row + [adjoint(below[i]) for below in lower[i + 1 :]] for i, row in enumerate(lower)]
     )
 
 

@@ -26,10 +26,11 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 def working_size(problem: Problem) -> int:
     """Blocks in a working set: enough for a usual support, in a step that costs about as Σ does."""
-    size = _roomy_size(problem)
-    is_narrow = problem.size == 1 and problem.data.shape[2] <= _FEW_SNAPSHOTS
-    # Few snapshots seldom support many more atoms than there are sensors.
-    return min(size, nominal(problem.sensors) + _SPARE_ATOMS) if is_narrow else size
+    size, has_few = _roomy_size(problem), problem.data.shape[2] <= _FEW_SNAPSHOTS
+    if has_few and problem.size == 1 and problem.capacity is None and size < problem.blocks:
+        # Few snapshots seldom support many more atoms than there are sensors.
+        return min(size, nominal(problem.sensors) + _SPARE_ATOMS)
+    return size
 
 
 def _roomy_size(problem: Problem) -> int:
@@ -148,7 +149,7 @@ def _sketched(columns: Array, size: int) -> Array:
         return columns
     # A row's weights do not depend on how many rows follow, so padding changes nothing.
     weights = np.random.default_rng(0).standard_normal((rows, count)).T
-    return matmul(weights.astype(columns.dtype), columns)
+    return matmul(jnp.asarray(weights, columns.dtype), columns)
 
 
 def _with_neighbours(problem: Problem, gamma: Array, evidence: Evidence) -> Array:
