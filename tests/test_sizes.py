@@ -100,9 +100,7 @@ def test_either_side_of_a_tall_shape(rng, measured):
     assert_allclose(fit.cost, reference.cost(dictionary, data, fit.gamma, noise), atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("rows", "complex_"), [(47, True), (401, True), (383, False), (601, False)]
-)
+@pytest.mark.parametrize(("rows", "complex_"), [(47, True), (48, True), (383, False), (601, False)])
 def test_products_that_skip_arithmetic_agree_with_numpy(rng, rows, complex_):
     a, lower = gaussian(rng, (2, rows, 200), complex_), np.tril(gaussian(rng, (2, rows, rows)))
     weights = gaussian(rng, 200)
