@@ -17,7 +17,7 @@ _TWINS = 0.8
 _SKETCH_ROWS = 32
 
 # Padding never takes the snapshots past a power of two, so it cannot change a working set's size.
-_FEW_SNAPSHOTS, _SPARE_ATOMS = 32, 32
+_FEW_SNAPSHOTS, _SPARE_ATOMS = 16, 32
 _SUPPORT_ATOMS, _SUPPORT_SNAPSHOTS = (16, 48, 144, 432), 16
 # The most atoms in a working set of unequal blocks, counting the zeros that fill them.
 _MOST_FILLED = 1024
