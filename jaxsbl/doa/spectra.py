@@ -54,7 +54,8 @@ def blur_of(positions: Any) -> Any:
 
 def _transform(xp: Any, samples: Any, frame: int, bins: np.ndarray) -> Any:
     """The spectra of every whole frame, of shape (bins, sensors, frames)."""
-    frames = samples[:, _frame_indices(samples.shape[1], frame)]
+    # Unlike indexing, take leaves each frame contiguous, which makes all that follows faster.
+    frames = xp.take(samples, _frame_indices(samples.shape[1], frame), axis=1)
     frames = (frames - frames.mean(axis=-1, keepdims=True)) * np.hanning(frame + 1)[:-1]
     spectra = xp.fft.fft(frames) if xp.iscomplexobj(frames) else xp.fft.rfft(frames)
     return xp.moveaxis(spectra[..., bins], -1, 0)
@@ -77,7 +78,7 @@ def _sum_in_pieces(signal: Any, measured: np.ndarray, frame: int, bins: np.ndarr
         piece = signal[:, start : start + stride + frame - _hop(frame)]
         is_masked = np.ma.getmaskarray(piece)[measured].any(axis=0)
         is_whole = ~is_masked[_frame_indices(len(is_masked), frame)].any(axis=1)
-        samples = np.asarray(filled(piece), np.promote_types(piece.dtype, float))
+        samples = np.asarray(filled(piece), np.promote_types(piece.dtype, float), order="C")
         if not np.isfinite(samples).all():
             raise ValueError("signal must be finite")
         spectra = np.ascontiguousarray(_transform(np, samples, frame, bins)[..., is_whole])

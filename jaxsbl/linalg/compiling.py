@@ -14,6 +14,7 @@ from jaxsbl.linalg.memory import (
     may_exceed_memory,
     require_traced_memory,
     require_working_memory,
+    return_freed_memory,
 )
 from jaxsbl.linalg.threads import single_threaded_lapack
 
@@ -27,6 +28,8 @@ COMPILER_OPTIONS: dict[str, Any] = (
 
 # A compiled fit holds about 17 MB and 200 memory maps, of which Linux allows a process 65,530.
 _MOST_PROGRAMS = 48
+# From this size of array, running a program takes about as much memory as compiling it.
+_LARGE_BYTES = 2**25
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
@@ -110,6 +113,10 @@ class _Program:
     def run(self, arrays: dict) -> Any:
         if self.largest is None:
             self.largest = largest_array(self.jitted.trace(arrays).jaxpr.jaxpr)
+            if self.largest > _LARGE_BYTES:
+                # The compiler's scratch space would otherwise add to the peak of the run.
+                self.jitted.lower(arrays).compile()
+                return_freed_memory()
         if may_exceed_memory(self.largest):
             require_working_memory(self.jitted.lower(arrays).compile())
         with single_threaded_lapack():

@@ -4,6 +4,8 @@ The system would grant the memory, and kill the process when it came to be used.
 allocator refuses by itself, so only programs for a CPU are checked.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -70,6 +72,12 @@ def working_memory(program: jax.stages.Compiled) -> int:
     """Bytes that the results and the scratch space of a compiled program take on each device."""
     sizes: Any = program.memory_analysis()
     return sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
+
+def return_freed_memory() -> None:
+    """Give the system what this process has freed. The GNU C library keeps it unless asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def require_memory(size: int, subject: str) -> None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsbl.linalg import abs2, adjoint, eigh, gram, matmul, safe_divide
+from jaxsbl.linalg import abs2, adjoint, eigh, gram, is_for_batch, matmul, safe_divide
 from jaxsbl.model.dictionary import Dictionary
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.temporal import Factor, TemporalFactor
@@ -105,6 +105,13 @@ def scan(whitened: Problem, parameters: Parameters) -> tuple[Array, Array]:
     """s and q over every block of a problem that is whitened by Σ."""
     if not whitened.dictionary.needs_tiles or whitened.dictionary.whitener is None:
         return _traces(whitened, parameters)
+
+    if is_for_batch():
+        # A GPU would find the eigenvectors below one matrix at a time, which costs more than the
+        # product that they save.
+        return whitened.dictionary.over_tiles(
+            lambda tile, _: _traces(replace(whitened, dictionary=tile), parameters)
+        )
 
     # Where the whitened S is diagonal, s and q are two sums of the same squares: one product.
     powers, axes = eigh(gram(whitened.data))

@@ -25,6 +25,7 @@ from jaxsbl.linalg import (
     diagonal,
     epsilon,
     follow_whitened,
+    gram,
     identity_like,
     inflation,
     is_well_conditioned,
@@ -33,8 +34,8 @@ from jaxsbl.linalg import (
     qr,
     replicated,
     safe_divide,
-    times_adjoint,
 )
+from jaxsbl.linalg.products import lower_times
 from jaxsbl.model.problem import Parameters, Problem
 
 _SUPPORT_TILE = 256
@@ -182,8 +183,9 @@ def _in_sensor_space(problem: Problem, parameters: Parameters, near: SensorFacto
         correction = rough_whitener(covariance, state.failed)
         failed = ~jnp.isfinite(inflation(covariance, correction).sum(axis=-1))
         inexact = ~is_well_conditioned(covariance, correction)
-        matrix = jnp.where(failed[:, None, None], factor.matrix, matmul(correction, factor.matrix))
-        atoms = None if factor.atoms is None else problem.dictionary.mapped(matrix).columns()
+        matrix = lower_times(correction, factor.matrix)
+        matrix = jnp.where(failed[:, None, None], factor.matrix, matrix)
+        atoms = None if factor.atoms is None else problem.atoms_after(matrix)
         unfinished = jnp.any(failed | state.failed | inexact) & (state.passes < _MAX_PASSES)
         factor = factor._replace(matrix=matrix, atoms=atoms)
         return _Refinement(factor, failed, unfinished, state.passes + 1)
@@ -201,12 +203,12 @@ def rough_whitener(matrix: Array, shifted: ArrayLike = True) -> Array:
 
 def noise_term(problem: Problem, parameters: Parameters, rows: Array) -> Array:
     """The noise's covariance, after a map ``rows`` of the sensors."""
-    return times_adjoint(rows * problem.variances(parameters.noise)[:, None], rows)
+    return gram(rows, problem.variances(parameters.noise)[:, None])
 
 
 def _signal_term(problem: Problem, parameters: Parameters) -> Array:
     columns = problem.columns(parameters)
-    return times_adjoint(columns * problem.per_atom(parameters.gamma), columns)
+    return gram(columns, problem.per_atom(parameters.gamma))
 
 
 class _Sum(NamedTuple):

@@ -255,10 +255,7 @@ def ar1_process(rho: Array) -> Process:
 
 def _ar1_matrix(rho: Array, size: int) -> Array:
     lags = np.subtract.outer(*[np.arange(size, dtype=np.int32)] * 2)
-    if not jnp.iscomplexobj(rho):
-        # The second derivative of 0⁰ would be NaN.
-        return jnp.where(lags == 0, 1, rho ** np.maximum(np.abs(lags), 1))
-    # A complex power would pass through a logarithm, which has no derivative at 0.
+    # At ρ = 0 a complex power has no derivative, and a real one has no second derivative.
     powers = jnp.cumprod(jnp.where(np.arange(size) == 0, 1, rho))[np.abs(lags)]
     return jnp.where(lags >= 0, powers, powers.conj())
 

@@ -27,7 +27,7 @@ _MAX_FAILURES = 10
 _USUAL_PIVOTS, _MAX_PIVOTS = 3, 8
 # In support space an attempt costs far less than the scan around it, so a batch on an accelerator
 # takes this many between scans.
-_SUPPORT_SPACE_PACE = 3
+_SUPPORT_SPACE_PACE = 5
 
 
 class Descent(NamedTuple):

@@ -93,7 +93,8 @@ def step_shared(
     blank = jax.eval_shape(lambda: _point(problem, parameters, near, learns_noise, True))
     first = jax.tree.map(jnp.zeros_like, blank)
     first = first._replace(parameters=parameters, factor=near, levels=parameters.noise)
-    return descend(problem, first, attempt, unfinished).point
+    # One attempt evaluates and one steps, so a batch on an accelerator should take no more at once.
+    return descend(problem, first, attempt, unfinished, 1 if problem.capacity is None else 2).point
 
 
 def _point(

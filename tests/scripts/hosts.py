@@ -27,5 +27,9 @@ if __name__ == "__main__":
     shared = jaxsbl.monte_carlo(trial, key, 21, batch_size=8, mesh=mesh, progress=False)
     alone = [trial(jax.random.fold_in(key, number)) for number in range(21)]
     np.testing.assert_allclose(shared, alone, atol=1e-3)
+    # The hosts have different amounts of memory free, and must still agree on the size of a batch.
+    jaxsbl.trials.free_memory = lambda devices: 10 ** (4 + 5 * jax.process_index())
+    draws = jaxsbl.monte_carlo(jax.random.normal, key, 300, mesh=mesh, progress=False)
+    np.testing.assert_allclose(draws[-1], jax.random.normal(jax.random.fold_in(key, 299)), 1e-6)
     jax.distributed.shutdown()
     print("passed")
