@@ -179,3 +179,9 @@ def test_a_real_ecg_beats_bsbl_bo(recordings, figure):
     estimated = recover_each(dictionaries, data, None, 16, False)[1]
     errors = [np.linalg.norm(x - windows) / np.linalg.norm(windows) for x in (means, estimated)]
     assert figure("more with the noise unknown", errors[1] - errors[0]) < 0.003
+
+
+def test_the_correlation_has_a_second_derivative_at_zero():
+    """A derivative of a fit needs it where ρ is learned as 0."""
+    curvature = jax.jacfwd(jax.jacfwd(Blocks(3, None).correlation))(0.0)
+    assert_allclose(curvature, [[0, 0, 2], [0, 0, 0], [2, 0, 0]])

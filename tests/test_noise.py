@@ -195,3 +195,11 @@ def test_a_noise_that_is_given_too_high_does_not_prune_slow_sources(rng):
     data = dictionary[:, :3] @ low_passed(rng, 3, 0.05) + 0.1 * gaussian(rng, (40, 200))
     fit = jaxsbl.fit(dictionary, data, noise=10.0, prune=True)
     assert np.flatnonzero(fit.gamma).tolist() == [0, 1, 2]
+
+
+def test_weak_sources_in_one_snapshot_do_not_prune_the_strong(rng):
+    lags = np.subtract.outer(*[np.arange(384)] * 2) % 384
+    dictionary, truth = 0.96**lags, rng.exponential(1.5, 384) * (np.arange(384) % 16 == 0)
+    data = dictionary @ truth + 0.2 * rng.standard_normal(384)
+    fit = jaxsbl.fit(dictionary, data, noise=0.04, prune=True)
+    assert np.all(np.convolve(fit.gamma, np.ones(3), "same")[truth > 1] > 0)

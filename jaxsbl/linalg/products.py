@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsbl.linalg.devices import on_accelerator
+
 T = TypeVar("T")
 
 # A GPU would otherwise round float32 factors to 10 bits.
@@ -93,8 +95,8 @@ def lower_times(lower: Array, b: Array) -> Array:
 
 
 def _bands(rows: int) -> list[slice]:
-    """The rows, in as many parts as still make fast products."""
-    count = min(max(rows // _BAND_ROWS, 1), _MOST_BANDS)
+    """The rows, in as many parts as still make fast products. An accelerator prefers one."""
+    count = 1 if on_accelerator() else min(max(rows // _BAND_ROWS, 1), _MOST_BANDS)
     return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 

@@ -60,33 +60,30 @@ def differentiable(
 def _optimum_jvp(learns_noise: bool, primals: tuple, tangents: tuple) -> tuple[Optimum, Optimum]:
     problem, optimum = primals[0], differentiable(*primals, learns_noise)
     parameters, weights = optimum.parameters, optimum.weights
-    moving = jax.tree.map(jnp.zeros_like, parameters)
-    moving = moving if learns_noise else moving._replace(noise=tangents[1].noise)
+    # The change in the parameters before anything is learned again.
+    given = jax.tree.map(jnp.zeros_like, parameters)
+    given = given if learns_noise else given._replace(noise=tangents[1].noise)
 
     def along(function: partial, moving: Parameters) -> Array:
         return jax.jvp(function, (problem, parameters), (tangents[0], moving))[1]
 
     ridge, level = ridge_of(problem, parameters), level_of(parameters)
-    push = along(partial(_scores, weights), moving)
-    solve = partial(_changes, problem, ridge, optimum, push * jnp.sqrt(level))
-    # A precision in the problem's units is that of `Ridge` over the noise.
-    _, gamma = solve(-level_of(moving) / level * jnp.ones_like(ridge.norms))
-    moved, gamma = solve(
-        along(partial(_log_precisions, optimum.is_pooled), moving._replace(gamma=gamma))
-    )
-    moving = moving._replace(gamma=gamma)
+    push = jnp.sqrt(level) * along(partial(_scores, weights), given)
+    solve = partial(_changes, problem, ridge, optimum, push)
+    # At first the precisions follow only the noise, to which they are inversely proportional.
+    _, gamma = solve(-level_of(given) / level * jnp.ones_like(ridge.norms))
+    log_precisions = along(partial(_log_precisions, optimum.is_pooled), given._replace(gamma=gamma))
+    moved, gamma = solve(log_precisions)
+    moving = given._replace(gamma=gamma)
 
     if learns_noise:
-        residual, change = jax.jvp(
-            partial(_residual_power, parameters), (problem, weights), (tangents[0], moved)
-        )
+        power = partial(_residual_power, parameters)
+        residual, change = jax.jvp(power, (problem, weights), (tangents[0], moved))
         moving = moving._replace(noise=parameters.noise * safe_divide(change, residual))
     if parameters.prior is not None:
         moving = moving._replace(prior=_prior_change(problem, optimum, moved, gamma))
     # The cost is stationary in γ, and nearly so in anything else that was learned.
-    held = jax.tree.map(jnp.zeros_like, parameters)
-    held = held if learns_noise else held._replace(noise=tangents[1].noise)
-    cost = along(partial(_expected_cost, weights, _errors(ridge) * jnp.sqrt(level)), held)
+    cost = along(partial(_expected_cost, weights, _errors(ridge) * jnp.sqrt(level)), given)
     still = jnp.zeros_like(optimum.precisions)
     return optimum, Optimum(moving, cost, moved, still, tangents[2].is_pooled)
 
@@ -118,24 +115,22 @@ def _changes(
     deviation = jnp.sqrt(level_of(optimum.parameters))
     shrunk = safe_divide(optimum.weights / deviation, ridge.deviations)
     left, per_block = ridge.share_left(optimum.precisions), ridge.per_block
+    stiffness = per_block(1 - left * left)
 
     def growth(change: Array) -> Array:
         """The relative change in γ that a change in the shrunk weights brings."""
-        return safe_divide(
-            2 * per_block(inner(shrunk, change).sum(axis=0)), per_block(1 - left * left)
-        )
+        return safe_divide(2 * per_block(inner(shrunk, change).sum(axis=0)), stiffness)
 
     def product(vectors: Array) -> Array:
         coupling = shrunk * problem.per_atom(growth(ridge.balance * vectors))
         return ridge.balanced(vectors) - ridge.balance * coupling
 
-    direct = -safe_divide(per_block(left * (1 - left) * log_precisions), per_block(1 - left * left))
+    direct = -safe_divide(per_block(left * (1 - left) * log_precisions), stiffness)
     right = ridge.balance * (ridge.deviations * push + shrunk * problem.per_atom(direct))
     # Called by itself on a tangent, cg could not be transposed.
     change = ridge.balance * lax.custom_linear_solve(product, right, _solve, _solve)
-    return deviation * ridge.deviations * change, optimum.parameters.gamma * (
-        growth(change) + direct
-    )
+    gamma = optimum.parameters.gamma * (growth(change) + direct)
+    return deviation * ridge.deviations * change, gamma
 
 
 def _solve(product: Callable, right: Array) -> Array:

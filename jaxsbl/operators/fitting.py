@@ -30,12 +30,10 @@ def needs_matrix(noise: Any, prior: Any, solver: Solver) -> str | None:
         return type(solver).__name__
     if isinstance(noise, Noise) and type(noise) is not ScaledNoise:
         return type(noise).__name__
-    has_own_unknowns = (
-        isinstance(prior, Prior) and type(prior) is not Blocks and prior.unknowns() is not None
-    )
-    return (
-        type(prior).__name__ if has_own_unknowns or isinstance(prior, Clusters | Temporal) else None
-    )
+    if not isinstance(prior, Prior) or type(prior) is Blocks:
+        return None
+    is_fixed = prior.unknowns() is None and not isinstance(prior, Clusters | Temporal)
+    return None if is_fixed else type(prior).__name__
 
 
 def fit_operator(
@@ -65,9 +63,8 @@ def _fit(
     resumes = init is not None and (earlier is not None or not learns_noise)
 
     def solve(solver: Solver, problem: Problem, given: Parameters) -> tuple[Optimum, Any]:
-        solution, _, estimates, weights, _ = anneal(
-            Job(solver, problem, learns_noise, prune), given, resumes
-        )
+        job = Job(solver, problem, learns_noise, prune)
+        solution, _, estimates, weights, _ = anneal(job, given, resumes)
         return with_cost(problem, solution, weights, estimates), solution
 
     optimum, solution = sequential_on_cpu(solve)(solver, replace(problem, stop=stop), given)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsbl.estimation.prediction import Posterior
-from jaxsbl.linalg import abs2, entry_point, matmul, safe_divide, sequential_on_cpu
+from jaxsbl.linalg import entry_point, matmul, safe_divide, sequential_on_cpu
 from jaxsbl.model.arrays import is_complex
 from jaxsbl.model.inputs import Inputs
 from jaxsbl.model.parts import pytree
@@ -45,6 +45,9 @@ class OperatorConditions:
     def __reduce__(self) -> tuple:
         # A traced function cannot be pickled, so a stored posterior has only its mean and variance.
         return type(None), ()
+
+    def __deepcopy__(self, _memo: dict) -> "OperatorConditions":
+        return self
 
     def predict(self, mean: Array | None, rows: Array) -> tuple[Array | None, Array]:
         """Each of shape (rows, snapshots or 1)."""
@@ -87,16 +90,16 @@ def _posterior(inputs: Inputs, gamma: Array) -> tuple[Array | None, Array, Array
     setting, ridge, unit = _prepared(inputs, gamma)
     problem, mean, error = setting.problem, None, jnp.zeros(())
     if not inputs.is_covariance:
-        samples = jnp.where(is_invalid(setting.status), 0, inputs.data).reshape(
-            1, problem.sensors, -1
-        )
+        samples = jnp.where(is_invalid(setting.status), 0, inputs.data)
         # The dictionary's whitener also divides by the size of its entries.
         whitener = jnp.asarray(problem.dictionary.whitener) * setting.size
-        samples = whiten(whitener, samples / setting.units.data)[0].T
+        samples = whiten(whitener, samples.reshape(1, problem.sensors, -1) / setting.units.data)[
+            0
+        ].T
         solved = ridge.solve(samples * lax.rsqrt(level_of(setting.parameters)), _exact(ridge))
         mean = _amplitudes(ridge, unit, solved).T
         mean, error = mean.reshape(-1, *inputs.data.shape[1:]), solved.error / len(samples) ** 0.5
-    variance = _user_atoms(ridge, _variance(ridge) * unit * unit)
+    variance = _user_atoms(ridge, _following(ridge, *_estimate_variance(ridge)) * unit * unit)
     status = first_fault(
         (setting.status != 0, setting.status),
         (setting.is_raised, Status.NEEDS_64_BITS),
@@ -119,6 +122,7 @@ def _variance_from(ridge: Ridge, probed: Probed, is_pooled: Array) -> Array:
 
 @sequential_on_cpu
 def _estimate_variance(ridge: Ridge) -> tuple[Array, Array]:
+    """Of each amplitude, in the units of the system, and whether the shortcut held."""
     many = _MANY_PROBES // (2 if ridge.dictionary.dtype.kind == "c" else 1)
 
     def holds(probed: Probed) -> Array:
@@ -126,11 +130,6 @@ def _estimate_variance(ridge: Ridge) -> tuple[Array, Array]:
 
     probed, is_pooled = probes_as_needed(ridge, 0, _PROBE, _FEW_PROBES, holds, many)
     return _variance_from(ridge, probed, is_pooled), is_pooled
-
-
-def _variance(ridge: Ridge) -> Array:
-    """Of each amplitude, in the units of the system."""
-    return _following(ridge, *_estimate_variance(ridge))
 
 
 @jax.custom_jvp
@@ -164,16 +163,14 @@ def _predict(
         if places is not None:
             row = jnp.zeros(len(unit), row.dtype).at[places].set(row)
         # Under a real posterior, the two parts of a complex row have variances that add.
-        parts = (
-            jnp.stack([row.real, row.imag])
-            if is_complex(row) and dtype.kind != "c"
-            else row[None].conj()
-        )
+        is_split = is_complex(row) and dtype.kind != "c"
+        parts = jnp.stack([row.real, row.imag]) if is_split else row[None].conj()
         wanted = ridge.deviations * ridge.scores_of_weights((parts * unit).astype(dtype))
         size = lax.stop_gradient(jnp.abs(wanted).max())
         silence = jnp.zeros((len(parts), setting.problem.sensors), dtype)
         solved = ridge.solve(silence, _exact(ridge), prior=safe_divide(wanted, size))
-        return (abs2(solved.shrunk).sum() + abs2(solved.residual).sum()) * size * size
+        # With A the system and b its right side, this is bᴴ A⁻¹ b as a sum of squares.
+        return solved.quadratic * size * size
 
     status = first_fault(
         (setting.status != 0, setting.status), (~jnp.isfinite(rows.sum()), Status.BAD_ROWS)

@@ -40,7 +40,7 @@ class Solved(NamedTuple):
 
     @property
     def quadratic(self) -> Array:
-        """yᴴ Σ⁻¹ y summed over the rows, if the prior's mean was 0."""
+        """Summed over the rows. For the posterior mean it is yᴴ Σ⁻¹ y."""
         return abs2(self.residual).sum() + abs2(self.shrunk).sum()
 
 

@@ -22,6 +22,8 @@ _FEW_PROBES, _MANY_PROBES = 16, 256
 # In single precision, rounding moves q/s by about 1e-4 when the noise is this many epsilons of the
 # data's mean power. Unlike a factorisation's, that error does not grow with the number of sensors.
 _LEAST_NOISE = 8
+# This stands for epsilon in double precision, where the function's own constants may be single.
+_FINEST = 1e-12
 
 
 @pytree
@@ -70,7 +72,7 @@ class Setting(NamedTuple):
 
 def least_noise(problem: Problem) -> Array:
     """The smallest variance that the precision resolves."""
-    share = _LEAST_NOISE * max(epsilon(problem.rank), float(jnp.finfo("float32").eps) ** 1.75)
+    share = _LEAST_NOISE * max(epsilon(problem.rank), _FINEST)
     return share * safe_divide(problem.power, problem.rank)[0]
 
 
@@ -123,9 +125,8 @@ def _squared_norms(products: Products) -> Array:
     count, total = lax.while_loop(is_unfinished, add_probe, (jnp.int32(0), zeros))
     is_used = _is_used(total)
     pooled = jnp.mean(total, where=is_used)
-    return jnp.where(is_used, jnp.where(count == _FEW_PROBES, pooled, total), 0) / count.astype(
-        total.dtype
-    )
+    total = jnp.where(count == _FEW_PROBES, pooled, total)
+    return jnp.where(is_used, total / count.astype(total.dtype), 0)
 
 
 def _is_used(squares: Array) -> Array:
