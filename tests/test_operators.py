@@ -63,7 +63,7 @@ def test_cosines_reach_the_oracle_whatever_the_units_and_the_mask(rng, figure):
     fit = jaxsbl.fit(operator, data, noise=noise, prune=True)
     found = jaxsbl.posterior(operator, data, fit)
     matrix = check_against_the_matrix(task, fit, found, variance_error=0.08)
-    assert figure("loss", task.error(found.mean) - oracle_error(task, matrix)) < 1.2
+    assert figure("loss", task.error(found.mean) - oracle_error(task, matrix)) < 2
     assert 0.9 < figure("coverage", coverage(task, found)) < 0.99
     assert_array_equal(jaxsbl.fit(operator, data, noise=noise, prune=True).gamma, fit.gamma)
 

@@ -132,6 +132,9 @@ def probes_as_needed(
         number = first + total.probes.astype(jnp.int32)
         return jax.tree.map(jnp.add, total, probe(ridge, number, accuracy, rows))
 
+    if ridge.root is not None and ridge.dictionary.layout is not None:
+        # A short block has more weights than atoms, so its weights are coherent whatever the atoms.
+        singles = 0
     zero, zeros = jnp.zeros((), ridge.norms.dtype), jnp.zeros_like(ridge.norms)
     total = Probed(zero, zeros, zeros, zero, zero, zero, None if ridge.root is None else zeros)
     total = lax.while_loop(lambda x: x.probes < singles, partial(add, 1), total)
