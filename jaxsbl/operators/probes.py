@@ -25,6 +25,8 @@ from jaxsbl.operators.ridge import Accuracy, Ridge, Solved
 
 BATCH = 8
 """Probes that are solved together. A CPU transforms eight vectors in the time of two or three."""
+# Beyond this many entries in a batch of vectors, it would set the peak of a fit's memory.
+_MOST_ENTRIES = 2**23
 MOST_SPREAD = 0.1
 """The mean `Probed.spread` up to which the shortcut holds, with a few snapshots."""
 DIFFERENTIABLE = Accuracy(relative=1e-3)
@@ -140,7 +142,8 @@ def probes_as_needed(
     total = lax.while_loop(lambda x: x.probes < singles, partial(add, 1), total)
     is_pooled = (total.probes > 0) & holds(total)
     needed = total.probes + jnp.where(is_pooled, 0, most)
-    return lax.while_loop(lambda x: x.probes < needed, partial(add, BATCH), total), is_pooled
+    rows = min(BATCH, max(_MOST_ENTRIES // len(zeros), 1))
+    return lax.while_loop(lambda x: x.probes < needed, partial(add, rows), total), is_pooled
 
 
 def smooth_probes(ridge: Ridge) -> Probed:
