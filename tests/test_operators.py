@@ -84,6 +84,15 @@ def test_cosines_reach_the_oracle_whatever_the_units_and_the_mask(rng, figure):
     assert hard.error(jaxsbl.posterior(hard.operator, hard.data, fit).mean) < -25
 
 
+@pytest.mark.usefixtures("optimized")
+def test_an_image_converges_without_pruning(rng):
+    """The last of thousands of weak atoms would settle only long after the answer has."""
+    task = transforms.scanned(rng, 128)
+    fit = jaxsbl.fit(task.operator, task.data, noise=task.noise)
+    assert fit.converged
+    assert fit.steps < 250
+
+
 @pytest.mark.parametrize("kernel", ["decay", "blur"])
 def test_deconvolution_with_the_noise_unknown(rng, never_dense, figure, kernel):
     """The shortcut would make the variances of close spikes many times too small."""

@@ -36,6 +36,9 @@ _SETTLED = 0.05
 # An earlier fit is stale if it misjudges the data's power by this factor.
 _STALE = 1.5
 _MOST_ITERATIONS = 150
+# No precision is known better than this. Without pruning, the largest q/s among thousands of weak
+# blocks would take hundreds of steps to come closer to 1, and the answer would be no truer.
+_PRECISION_ERROR = 0.05
 
 
 class _Manner(NamedTuple):
@@ -166,7 +169,7 @@ def _advance(job: Job, state: State) -> State:
         is_clear = (plan.held > 0) & (target.max() == 1)
         stepped = stepped._replace(prior=jnp.where(is_clear, learned, parameters.prior))
 
-    gap = optimality(gamma, traces.s, traces.q)
+    gap = optimality(gamma, traces.s, traces.q, margin=0.0 if job.prune else _PRECISION_ERROR)
     status = first_fault(
         (is_polishing & (gap <= job.solver.tol), Status.CONVERGED),
         (jnp.isnan(gap), Status.STALLED),
