@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxsbl.linalg import abs2, adjoint, eigh, gram, is_for_batch, matmul, safe_divide
 from jaxsbl.model.dictionary import Dictionary
@@ -54,12 +53,9 @@ def in_support(gamma: Array, s: Array, q: Array) -> Array:
     return (gamma > 0) & (gamma * s > 1 - safe_divide(q, s))
 
 
-def optimality(gamma: Array, s: Array, q: Array, margin: ArrayLike = 0.0) -> Array:
-    """The distance from a stationary point: q/s ≤ 1 everywhere, with equality where γ > 0.
-
-    Where s is only an estimate, a single block's q/s may exceed 1 by a ``margin`` for its error.
-    """
-    violation = jnp.max(safe_divide(q, s)) - (1 + margin)
+def optimality(gamma: Array, s: Array, q: Array) -> Array:
+    """The distance from a stationary point: q/s ≤ 1 everywhere, with equality where γ > 0."""
+    violation = jnp.max(safe_divide(q, s)) - 1
     imbalance = jnp.sum(gamma * jnp.abs(s - q)) / jnp.maximum(1, jnp.sum(gamma * s))
     return jnp.maximum(violation, imbalance)
 

@@ -169,9 +169,10 @@ def _advance(job: Job, state: State) -> State:
         is_clear = (plan.held > 0) & (target.max() == 1)
         stepped = stepped._replace(prior=jnp.where(is_clear, learned, parameters.prior))
 
-    gap = optimality(gamma, traces.s, traces.q, margin=0.0 if job.prune else _PRECISION_ERROR)
+    gap = optimality(gamma, traces.s, traces.q)
+    tol = job.solver.tol if job.prune else jnp.maximum(job.solver.tol, _PRECISION_ERROR)
     status = first_fault(
-        (is_polishing & (gap <= job.solver.tol), Status.CONVERGED),
+        (is_polishing & (gap <= tol), Status.CONVERGED),
         (jnp.isnan(gap), Status.STALLED),
         (steps >= job.solver.max_steps, Status.MAX_STEPS),
         (True, _RUNNING),
