@@ -23,7 +23,7 @@ PROBLEMS = {
 }
 SMALL_PROBLEMS = {
     "cosines": partial(transforms.cosines, atoms=2048),
-    "image": partial(transforms.scanned, side=32),
+    "wavelets": partial(transforms.scanned, side=32, share=0.05),
     "exponential decay": partial(transforms.decays, atoms=512),
     "Gaussian blur": lambda rng: transforms.blurred(rng, 1024),
     "blur in a plane": lambda rng: transforms.blurred(rng, 32, 32, width=1.5),

@@ -108,8 +108,12 @@ def phantom(rng, side, ellipses=30):
     return image
 
 
-def scanned(rng, side, deviation=0.01):
-    """A real image from a third of its Fourier coefficients, the low ones most often, as in MRI."""
+def scanned(rng, side, share=None, deviation=0.01):
+    """A real image from a third of its Fourier coefficients, the low ones most often, as in MRI.
+
+    It is a `phantom`, or else has random weights on a ``share`` of the wavelets. A small phantom
+    is mostly edges, and so too dense for any method.
+    """
     levels = side.bit_length() - 5
     radius = np.hypot(np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side)).ravel()
     order = np.argsort(rng.exponential(size=radius.size) * (0.02 + radius) ** 2)
@@ -119,4 +123,6 @@ def scanned(rng, side, deviation=0.01):
         seen = jnp.fft.rfft2(haar_image(x, levels)).ravel()[rows] * (2**0.5 / side)
         return jnp.concatenate([seen.real, seen.imag])
 
+    if share is not None:
+        return measured(rng, function, spikes(rng, side**2, share), deviation)
     return measured(rng, function, haar_coefficients(phantom(rng, side), levels), deviation)

@@ -75,6 +75,13 @@ class _Point(NamedTuple):
         return (self.invalid, self.cost) if math.isfinite(self.cost) else (math.inf, math.inf)
 
 
+class _Sensors(NamedTuple):
+    """Which sensors are not masked, and their axis in the dictionary."""
+
+    measured: np.ndarray
+    axis: int
+
+
 @picks_precision
 def learn(
     build_dictionary: Callable[[Any], ArrayLike | Operator],
@@ -121,6 +128,7 @@ def learn(
         ``results``, which is None if not even the starting cost was known.
     """
     best: _Point | None = None
+    sensors: _Sensors | None = None
     costs: list[float] = []
     masked: list[int] = []
 
@@ -128,12 +136,7 @@ def learn(
         if best is None:
             return None
         fits = best.fits if batched else jax.tree.map(lambda x: x[0], best.fits)
-        if np.ma.is_masked(getattr(data, "matrix", data)) and np.ndim(fit_options.get("noise", 0)):
-            # The fits saw the noise of the measured sensors only.
-            noise = np.ma.filled(fit_options["noise"], np.nan)
-            fits = replace(
-                fits, noise=np.broadcast_to(noise, (*fits.status.shape, *np.shape(noise)))
-            )
+        fits = replace(fits, noise=_on_all_sensors(fits, sensors, fit_options.get("noise")))
         return Learned(best.params, fits, jnp.asarray(costs), jnp.asarray(masked))
 
     with keeping(lambda: (so_far(), max(len(costs) - 1, 0))):
@@ -142,7 +145,7 @@ def learn(
             raise ValueError(f"steps must be a non-negative integer, not {steps!r}")
         optimizer = optax.lbfgs() if optimizer is None else optimizer
         params = jax.tree.map(partial(as_array, "params"), params)
-        build, sets, options = _measured_part(
+        build, sets, options, sensors = _measured_part(
             without_jit(build_dictionary), params, data, batched, fit_options
         )
 
@@ -167,9 +170,9 @@ def learn(
 
 def _measured_part(
     build: Callable, params: Any, data: Data, batched: bool, options: dict
-) -> tuple[Callable, Data, dict]:
+) -> tuple[Callable, Data, dict, _Sensors | None]:
     """The builder, the data with an axis of sets, and `fit`'s options, without what is masked."""
-    is_covariance = isinstance(data, Covariance)
+    is_covariance, kept = isinstance(data, Covariance), None
     noise: Any = options.get("noise")
     sets = as_given("data", data.matrix if isinstance(data, Covariance) else data)
     sets = sets if batched else sets[None]
@@ -183,13 +186,30 @@ def _measured_part(
         sets = keep(
             keep(sets, sensors, *range(rows, rows + 1 + is_covariance)), snapshots, rows + 1
         )
+        kept = None if sensors is None else _Sensors(sensors, rows - 1)
         if isinstance(noise, ScaledNoise):
-            raise ValueError("learn cannot match a ScaledNoise to masked data: remove the sensors")
+            shape = as_given("noise", noise.shape)
+            noise = ScaledNoise(keep(shape, sensors, *range(rows - 1, shape.ndim)))
         noise = keep(noise, sensors, *range(rows - 1, np.ndim(noise)))
         build = partial(_measured_rows, build, sensors, rows - 1)
     sets = as_array("data", sets)
     options = options | {"noise": as_array("noise", noise) if hasattr(noise, "ndim") else noise}
-    return build, replace(data, matrix=sets) if isinstance(data, Covariance) else sets, options
+    data = replace(data, matrix=sets) if isinstance(data, Covariance) else sets
+    return build, data, options, kept
+
+
+def _on_all_sensors(fits: Fit, sensors: _Sensors | None, given: Any) -> Any:
+    """The noise of fits that saw only some sensors. The others have what was given, or else 0."""
+    if sensors is None:
+        return fits.noise
+    if given is not None and not isinstance(given, Noise):
+        return np.broadcast_to(np.ma.filled(given, np.nan), (*fits.status.shape, *np.shape(given)))
+    leading = fits.status.ndim + sensors.axis
+    axes = fits.noise.ndim - leading
+    whole = np.zeros(fits.noise.shape[:leading] + sensors.measured.shape * axes, fits.noise.dtype)
+    places: Any = ..., *np.ix_(*[sensors.measured] * axes)
+    whole[places] = fits.noise
+    return whole
 
 
 def _measured_rows(build: Callable, kept: np.ndarray | None, axis: int, params: Any) -> Any:

@@ -117,3 +117,16 @@ def test_learning_ignores_what_is_masked(rng):
     expected = reference.cost(dictionary[SENSORS], measured, learned.fit.gamma, noise[SENSORS])
     assert_allclose(learned.costs, expected, rtol=1e-4)
     assert_array_equal(learned.fit.noise, noise)
+
+
+def test_learning_a_noise_model_reports_every_sensor(rng):
+    dictionary, shape = gaussian(rng, (8, 12)), np.linspace(1, 3, 8)
+    data = dictionary[:, :2] @ gaussian(rng, (2, 40)) + 0.1 * gaussian(rng, (8, 40))
+    data = np.ma.masked_array(data)
+    data[3] = np.ma.masked
+    noise = jaxsbl.ScaledNoise(np.diag(shape))
+    learned = jaxsbl.learn(
+        lambda x: x * dictionary, 1.0, data, noise=noise, steps=0, progress=False
+    )
+    expected = jaxsbl.fit(dictionary, data, noise=noise)
+    assert_allclose(learned.fit.noise, expected.noise, rtol=1e-3)

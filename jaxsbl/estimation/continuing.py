@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsbl.estimation.pruning import rough_gains, significant_gain
+from jaxsbl.estimation.pruning import entry_price, rough_gains, significant_gain
 from jaxsbl.estimation.result import Fit
 from jaxsbl.linalg import abs2, diagonal, is_traced, safe_divide
 from jaxsbl.model.arrays import as_array, cast_to
@@ -21,8 +21,6 @@ from jaxsbl.solvers.driver import Progress
 
 # An earlier fit is stale if it understates the data, or misjudges the noise, by this factor.
 _STALE = 2.0
-# About what a block must gain in the search for the noise, beyond the cost of naming it.
-_PRICE = 1.5
 
 
 class Earlier(NamedTuple):
@@ -104,8 +102,7 @@ def significant_part(problem: Problem, progress: Progress, significant: Array | 
     gains = rough_gains(problem, progress.solution._replace(s=s))
     # Correlation gathers a weak block's signal into fewer amplitudes, where it gains more.
     gains /= _independent_share(problem, progress)
-    count = jnp.maximum(jnp.sum(gains > significant_gain(problem)), 1)
-    kept = gains > _PRICE + jnp.log(problem.choices / count)
+    kept = gains > entry_price(problem, jnp.sum(gains > significant_gain(problem)))
     if significant is not None:
         significant = jnp.pad(significant, (0, len(kept) - len(significant)))
         kept = jnp.where(significant.any(), significant, kept)

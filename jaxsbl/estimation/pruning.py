@@ -36,6 +36,9 @@ _COUPLED = 0.1
 # The misfit is measured along at least about this many atoms that are not in use.
 _PROBES = 16
 
+PRICE = 1.5
+"""The log-evidence that a block must earn for its γ while the noise is unknown."""
+
 
 class Gains(NamedTuple):
     """Of a few blocks."""
@@ -153,6 +156,11 @@ def significant_gain(problem: Problem) -> Array:
     # This inverts the normal's tail to within 0.05.
     surprise = jnp.log(problem.choices / _FALSE_ALARMS)
     return surprise - jnp.log(4 * jnp.pi * (surprise - 1)) / 2
+
+
+def entry_price(problem: Problem, used: Array) -> Array:
+    """`PRICE`, plus the cost of naming one more block where so many are ``used``."""
+    return PRICE + jnp.log(jnp.maximum(problem.choices / jnp.maximum(used, 1), 1))
 
 
 def strengths(problem: Problem, solution: Solution) -> Array:

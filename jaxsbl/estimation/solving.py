@@ -32,7 +32,7 @@ from jaxsbl.model.inputs import Inputs
 from jaxsbl.model.intercept import centred, may_have_intercept, with_constants
 from jaxsbl.model.noises import ScaledNoise, WhiteNoise
 from jaxsbl.model.padding import padded
-from jaxsbl.model.priors import Clusters, Temporal, has_phase
+from jaxsbl.model.priors import Clusters, has_phase
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import ZERO_NOISE, scale
 from jaxsbl.model.status import Status, first_fault
@@ -93,10 +93,9 @@ def _may_need_centring(inputs: Inputs) -> bool:
 
 def _spaces(inputs: Inputs, solver: Solver) -> tuple[int | None, ...]:
     """The values of `Problem.capacity` to try in turn, of which the last holds any support."""
+    # The other solvers, and the steps in a prior or in unequal noise, work in sensor space.
     is_white = type(inputs.noise_model) in (WhiteNoise, ScaledNoise)
-    # The other solvers, the steps in a prior's unknowns, and these priors work in sensor space.
-    is_fixed = inputs.prior.unknowns() is None and not isinstance(inputs.prior, Clusters | Temporal)
-    if type(solver) is not Newton or not is_white or not is_fixed:
+    if type(solver) is not Newton or not is_white or not inputs.prior.is_fixed:
         return (None,)
     return (*capacities(inputs.dictionary.shape, inputs.prior.size, inputs.width), None)
 

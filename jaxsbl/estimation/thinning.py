@@ -12,7 +12,7 @@ from jax import Array
 from jax.scipy.special import xlogy
 from jax.typing import ArrayLike
 
-from jaxsbl.estimation.pruning import Examined, directions_left, strengths
+from jaxsbl.estimation.pruning import PRICE, Examined, directions_left, strengths
 from jaxsbl.linalg import safe_divide, select
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.solvers.driver import Progress, Solution
@@ -26,9 +26,6 @@ _SETTLED, _DRIFT, _MOST_STEPS = 0.1, 0.4, 4
 _DESCENT, _CLEARANCE, _MAX_PASSES = 30, 5, 8
 # No block is added during a pass, so its start must go on until weak sources show.
 _THOROUGH = Schedule(steps=10, decay=0.45, keeps_more=True)
-# What a block with a γ of its own must earn, in log-evidence, beyond the cost of naming it.
-# It grows slowly with the snapshots, which determine that γ more closely.
-_PRICE = 1.5
 
 
 class _Model(NamedTuple):
@@ -183,5 +180,6 @@ def _price(problem: Problem, solution: Solution, nats: Array) -> Array:
     )
     information = nats * amplitudes
     unequal = -jnp.sum(information * jnp.log(relative))
-    each = jnp.sum(used * (_PRICE + jnp.log(jnp.maximum(information, 1)) / 3))
+    # The price grows slowly with the snapshots, which determine a block's γ more closely.
+    each = jnp.sum(used * (PRICE + jnp.log(jnp.maximum(information, 1)) / 3))
     return jnp.minimum(1 + unequal, each) - xlogy(counts, counts / problem.choices).sum()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -17,6 +18,9 @@ class Noise(Part, ABC):
     in the units of a variance, so that doubling all of them doubles every variance.
     """
 
+    takes_padding: ClassVar[bool] = False
+    """Whether sensors can be added, as they cannot if the model holds arrays over them."""
+
     @abstractmethod
     def variances(self, levels: Array) -> Array:
         """An array that broadcasts to (bins, sensors)."""
@@ -29,6 +33,8 @@ class Noise(Part, ABC):
 @pytree
 class WhiteNoise(Noise):
     """One level in each bin: the model of ``noise=None``, and of a given noise once whitened."""
+
+    takes_padding: ClassVar[bool] = True
 
     def variances(self, levels: Array) -> Array:
         return levels[:, None]
@@ -50,6 +56,8 @@ class ScaledNoise(Noise):
 
     shape: ArrayLike | None = 1.0
 
+    takes_padding: ClassVar[bool] = True
+
     def variances(self, levels: Array) -> Array:
         # The dictionary and the data have been whitened by the shape.
         return levels
@@ -61,6 +69,8 @@ class ScaledNoise(Noise):
 @pytree
 class SensorNoise(Noise):
     """An unknown variance for each sensor, in each bin."""
+
+    takes_padding: ClassVar[bool] = True
 
     def variances(self, levels: Array) -> Array:
         return levels

@@ -14,7 +14,6 @@ from jax import Array
 
 from jaxsbl.linalg import is_direct, is_traced
 from jaxsbl.model.inputs import Inputs
-from jaxsbl.model.noises import ScaledNoise, SensorNoise, WhiteNoise
 
 # A larger array is not padded, because its copy would take longer and matter more than compiling.
 _MOST_ENTRIES = 2**22
@@ -47,9 +46,8 @@ def padded(inputs: Inputs, gamma: Array | None = None) -> tuple[Inputs, Any]:
     *bins, sensors, atoms = inputs.dictionary.shape
     if not _may_pad(inputs.dictionary):
         return with_padded_snapshots(inputs), gamma
-    # A user's own noise model may hold arrays over the sensors.
-    can_add_sensors = type(inputs.noise_model) in (WhiteNoise, ScaledNoise, SensorNoise)
-    sensors = bucket(sensors) if can_add_sensors and _may_pad(inputs.data) else sensors
+    if inputs.noise_model.takes_padding and _may_pad(inputs.data):
+        sensors = bucket(sensors)
     blocks, layout = -(-bucket(atoms) // inputs.prior.size), inputs.layout
     if layout is not None:
         blocks = bucket(inputs.blocks)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import field, replace
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +36,9 @@ class Prior(Part):
     size: Any = field(metadata=STATIC)
     """Atoms in each block, or a list of sizes. The methods see only the largest of a list."""
 
+    is_separable: ClassVar[bool] = True
+    """Whether each block has a γ of its own, and the snapshots are independent."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if type(self.size) is int and self.size > 0:
@@ -54,6 +57,11 @@ class Prior(Part):
     def unknowns(self) -> ArrayLike | None:
         """The starting values of what is learned, each in [0, 1); None if nothing is."""
         return None
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is separable and has no unknowns, so that it only mixes each block's atoms."""
+        return self.is_separable and self.unknowns() is None
 
     def correlation(self, unknowns: Any) -> Array | None:
         """C, of shape (size, size), positive semidefinite. None stands for the identity."""
@@ -187,6 +195,7 @@ class Temporal(Autoregressive):
     """
 
     size: Any = field(default=1, kw_only=True, metadata=STATIC)
+    is_separable: ClassVar[bool] = False
 
     def checked(self) -> Prior:
         if self.rho is None:
@@ -206,6 +215,7 @@ class Clusters(Prior):
     """
 
     size: Any = field(default=1, kw_only=True, repr=False, metadata=STATIC)
+    is_separable: ClassVar[bool] = False
 
     def checked(self) -> Prior:
         if self.size != 1:

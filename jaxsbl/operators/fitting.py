@@ -13,7 +13,7 @@ from jaxsbl.estimation.result import Fit
 from jaxsbl.linalg import entry_point, sequential_on_cpu, stop_flag
 from jaxsbl.model.inputs import Inputs
 from jaxsbl.model.noises import Noise, ScaledNoise
-from jaxsbl.model.priors import Blocks, Clusters, Prior, Temporal
+from jaxsbl.model.priors import Blocks, Prior
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.status import Status, first_fault
 from jaxsbl.operators.annealing import anneal
@@ -30,10 +30,9 @@ def needs_matrix(noise: Any, prior: Any, solver: Solver) -> str | None:
         return type(solver).__name__
     if isinstance(noise, Noise) and type(noise) is not ScaledNoise:
         return type(noise).__name__
-    if not isinstance(prior, Prior) or type(prior) is Blocks:
-        return None
-    is_fixed = prior.unknowns() is None and not isinstance(prior, Clusters | Temporal)
-    return None if is_fixed else type(prior).__name__
+    if isinstance(prior, Prior) and not prior.is_fixed and type(prior) is not Blocks:
+        return type(prior).__name__
+    return None
 
 
 def fit_operator(

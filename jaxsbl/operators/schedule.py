@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsbl.estimation.pruning import significant_gain
+from jaxsbl.estimation.pruning import entry_price, significant_gain
 from jaxsbl.linalg import abs2, select
 from jaxsbl.model.problem import Problem
 from jaxsbl.model.transform import Purpose, fixed_key
@@ -37,8 +37,8 @@ _HOLD, _COHERENT_HOLD, _BEFORE_AVERAGING, _AVERAGED = 30, 8, 3, 8
 _HELD_OUT, _LEAST_HELD_OUT, _MOST_HELD_OUT = 32, 12, 256
 # It takes the noise this far below their error.
 _CLEARANCE = 30
-# What a block must gain while the noise is learned, beyond the cost of naming it.
-_PRICE = 2.0
+# LEARN asks this many nats more of a block than the dense search, which scores whole supports.
+_SURCHARGE = 0.5
 
 
 class Stage(IntEnum):
@@ -104,8 +104,7 @@ def held_out(problem: Problem) -> Array:
 def target_threshold(job: Job, plan: Plan, estimates: Estimates, traces: Traces) -> Array:
     """The q/s above which a block should enter the support in this stage."""
     problem = job.problem
-    used = jnp.maximum(traces.freedom.sum() / problem.size, 1)
-    price = _PRICE + jnp.log(jnp.maximum(problem.choices / used, 1))
+    price = entry_price(problem, traces.freedom.sum() / problem.size) + _SURCHARGE
     gain = jnp.where(plan.stage == Stage.LEARN, price, significant_gain(problem))
     # The probes' error widens the spread of q/s as having fewer snapshots would, and so does
     # coherence within a block.

@@ -20,7 +20,6 @@ from jaxsbl.linalg import adjoint, gram, inner, matmul, safe_sqrt
 from jaxsbl.model.arrays import as_real
 from jaxsbl.model.evidence import Evidence
 from jaxsbl.model.factors import SensorFactor
-from jaxsbl.model.priors import Clusters, Temporal
 from jaxsbl.model.problem import Parameters, Problem
 from jaxsbl.model.scaling import Scaled
 from jaxsbl.model.status import Status
@@ -49,7 +48,7 @@ class SplittingSolver(Solver):
     shares: ArrayLike | None = None
 
     def admit(self, scaled: Scaled) -> Scaled:
-        if isinstance(prior := scaled.problem.prior, Temporal | Clusters):
+        if not (prior := scaled.problem.prior).is_separable:
             raise ValueError(
                 f"{type(self).__name__} needs Blocks, and cannot take {type(prior).__name__}: use "
                 "the default, Newton()"
