@@ -7,6 +7,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from jaxsbl.estimation.solving import Route, fit_inputs
+from jaxsbl.linalg import single_threaded_lapack
 from jaxsbl.model.inputs import Inputs, check_inputs
 from jaxsbl.model.padding import coarsely_padded
 from jaxsbl.model.problem import is_tall
@@ -37,6 +38,7 @@ class LinearModel(NamedTuple):
         return np.stack([self.offset + rows @ self.mean, np.sqrt(variance)])
 
 
+@single_threaded_lapack()
 def fit_linear(
     dictionary: np.ndarray,
     target: np.ndarray,

@@ -17,8 +17,9 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 # No program here needs more working memory than this many times its largest array.
 LARGEST_ARRAYS = 24
-# Asking the system what is free takes longer than a call that needs fewer bytes than this.
-_NEGLIGIBLE = 2**24
+# Asking the system what is free takes a millisecond, which is much of a call that needs at most
+# this many bytes. JAX itself has already taken more.
+_NEGLIGIBLE = 2**26
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
