@@ -15,12 +15,10 @@ from jaxsbl.estimation.implicit import trusted_if
 from jaxsbl.estimation.result import describe_noise
 from jaxsbl.linalg import (
     diagonal,
-    epsilon,
-    identity_like,
+    equilibrated,
     invert_positive,
     is_concrete,
     is_traced,
-    safe_divide,
     safe_sqrt,
 )
 from jaxsbl.model.status import Status, is_invalid
@@ -181,12 +179,9 @@ def report(
 def _standard_errors(sources: Sources, region: Region) -> Array:
     """Of the azimuth, the elevation and the distance, from the inverse of the information."""
     places, axes = sources.coordinates.shape
-    scale = safe_divide(1, safe_sqrt(diagonal(sources.information)))
-    ridge = jnp.where(scale > 0, 32 * epsilon(scale), 1) * identity_like(sources.information)
-    inverse = invert_positive(sources.information * scale * scale[:, None] + ridge)
-    own = jnp.diagonal(
-        (inverse * scale * scale[:, None]).reshape(places, axes, places, axes), 0, 0, 2
-    )
+    matrix, scale = equilibrated(sources.information)
+    covariance = invert_positive(matrix) * scale * scale.T
+    own = jnp.diagonal(covariance.reshape(places, axes, places, axes), 0, 0, 2)
     slopes = jax.vmap(jax.jacfwd(lambda x: jnp.stack(region.report(x))), out_axes=-1)
     jacobian = slopes(sources.coordinates)
     return safe_sqrt(jnp.sum(jacobian[:, :, None] * own * jacobian[:, None], axis=(1, 2)))

@@ -30,9 +30,8 @@ from jaxsbl.linalg import (
     stop_flag,
 )
 from jaxsbl.model.arrays import as_given, as_real
-from jaxsbl.model.inputs import Data, Inputs, check_inputs
+from jaxsbl.model.inputs import Data, Inputs, check_inputs, refuse_noise_model
 from jaxsbl.model.masks import keep
-from jaxsbl.model.noises import Noise
 from jaxsbl.model.padding import with_padded_snapshots
 from jaxsbl.model.scaling import ZERO_NOISE, scale, user_noise
 from jaxsbl.model.status import Status, first_fault
@@ -69,8 +68,7 @@ def check_spread(positions: Any) -> None:
 
 def check_data(data: Data, noise: ArrayLike | None, positions: Any, wavelength: Any) -> Inputs:
     """The inputs, with one atom in place of the grid's dictionary, which `_search` builds."""
-    if isinstance(noise, Noise):
-        raise ValueError(f"noise must be given or None: only fit learns a {type(noise).__name__}")
+    refuse_noise_model(noise)
     placeholder = np.ones((*wavelength.shape, len(positions), 1), np.complex64)
     return check_inputs(placeholder, data, noise, None)
 

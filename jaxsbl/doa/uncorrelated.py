@@ -27,8 +27,8 @@ from jaxsbl.linalg import (
     column_sums,
     diagonal,
     epsilon,
+    equilibrated,
     gram,
-    identity_like,
     inner,
     invert_positive,
     matmul,
@@ -144,10 +144,9 @@ def _reduced(
     """Eliminate each bin's powers, after adding a term to their diagonal."""
     count = diagonal_term.shape[1]
     local = hessian[:, :count, :count] + diagonal_term[..., None] * jnp.eye(count, dtype=bool)
-    scale = safe_divide(1, safe_sqrt(jnp.abs(diagonal(local))))[..., None]
-    ridge = jnp.where(scale > 0, 32 * epsilon(scale), 1) * identity_like(local)
+    local, scale = equilibrated(local)
     right = jnp.concatenate([hessian[:, :count, count:], gradient[:, :count, None]], axis=-1)
-    following = -scale * solve(local * scale * scale.mT + ridge, scale * right)
+    following = -scale * solve(local, scale * right)
     carried = matmul(hessian[:, count:, :count], following).sum(axis=0)
     return _Reduced(
         gradient[:, count:].sum(axis=0) + carried[:, -1],

@@ -19,9 +19,15 @@ from jaxsbl.estimation.subspace import atom_norms, split_subspaces, tail_noise
 from jaxsbl.linalg import abs2, adjoint, entry_point, epsilon, is_concrete, matmul, safe_divide
 from jaxsbl.model.arrays import as_array
 from jaxsbl.model.factors import differentiable_factor
-from jaxsbl.model.inputs import Covariance, Data, Inputs, check_data, check_inputs
+from jaxsbl.model.inputs import (
+    Covariance,
+    Data,
+    Inputs,
+    check_data,
+    check_inputs,
+    refuse_noise_model,
+)
 from jaxsbl.model.masks import filled
-from jaxsbl.model.noises import Noise
 from jaxsbl.model.padding import padded, trimmed
 from jaxsbl.model.precision import keep_double, picks_precision
 from jaxsbl.model.priors import Blocks
@@ -166,8 +172,7 @@ def music(dictionary: ArrayLike, data: Data, sources: int | None = None) -> Arra
 def _check_inputs(
     dictionary: ArrayLike, data: Data, noise: ArrayLike | None, prior: Blocks | None
 ) -> Inputs:
-    if isinstance(noise, Noise):
-        raise ValueError(f"only fit learns a {type(noise).__name__}: pass noise=fit.noise")
+    refuse_noise_model(noise)
     return check_inputs(dictionary, data, noise, prior)
 
 

@@ -18,14 +18,12 @@ from jax.typing import ArrayLike
 from jaxsbl.linalg import (
     adjoint,
     diagonal,
-    epsilon,
-    identity_like,
+    equilibrated,
     in_any_member,
     largest,
     matmul,
     matvec,
     safe_divide,
-    safe_sqrt,
     sequential_on_cpu,
     solve_general,
 )
@@ -219,12 +217,9 @@ def solve_free(
 
 def solve_part(hessian: Array, free: ArrayLike, right: Array) -> Array:
     """`solve_free`, without a derivative. An unknown whose diagonal entry is 0 is held too."""
-    scale = free * safe_divide(1, safe_sqrt(jnp.abs(diagonal(hessian))))
-    # Duplicate columns leave H singular, and share the change between them.
-    ridge = jnp.where(scale > 0, 32 * epsilon(hessian), 1)
-    matrix = hessian * scale * scale[:, None] + ridge * identity_like(hessian)
+    matrix, scale = equilibrated(hessian, free)
     # Within its tolerance of a flat minimum, a solution can have a slightly indefinite Hessian.
-    found = scale * solve_general(matrix, (scale * right)[:, None])[:, 0]
+    found = (scale * solve_general(matrix, scale * right[:, None]))[:, 0]
     # Away from a minimum the solve can fail, which must not spoil a zero cotangent.
     return jnp.where(jnp.all(right == 0), 0, found)
 

@@ -127,7 +127,7 @@ def _from_residuals(
     snapshots = _student_weights(loudness, _parts(inputs) * freedom)
     # Rows differ a little in how closely they are fitted, which many snapshots would make
     # significant. A row that gained weight by that would be fitted more closely still.
-    terms = _parts(inputs) * jnp.minimum(inputs.counts[0], 4)
+    terms = _parts(inputs) * jnp.minimum(inputs.columns, 4)
     rows = _student_weights((energies * snapshots).sum(axis=1), terms, old.rows)
     changes = [jnp.abs(jnp.log(a / b)).max() for a, b in zip((rows, snapshots), old, strict=True)]
     return Weights(rows, snapshots), jnp.maximum(*changes) < _SETTLED

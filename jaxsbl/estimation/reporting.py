@@ -41,7 +41,7 @@ def as_user_fit(
 
 def reported(result: Fit, inputs: Inputs, stacklevel: int) -> Fit:
     """The fit without any padding, once a direct call has raised or warned for its status."""
-    snapshots: Any = inputs.counts[1]
+    snapshots: Any = inputs.snapshots
     result = replace(
         result,
         gamma=trimmed(result.gamma, (inputs.blocks,)),

@@ -133,6 +133,17 @@ def identity_like(a: Array) -> Array:
     return jnp.broadcast_to(jnp.eye(rows, dtype=a.dtype), (*a.shape[:-1], rows))
 
 
+def equilibrated(matrix: Array, free: ArrayLike = True) -> tuple[Array, Array]:
+    """D M D with a diagonal of ±1 and a ridge above its rounding, and D as a column.
+
+    The ridge lets duplicate unknowns share a solution. An unknown that is not ``free``, or whose
+    diagonal entry is 0, gets a row of the identity and a factor of 0, so that it is held.
+    """
+    scale = (free * safe_divide(1, safe_sqrt(jnp.abs(diagonal(matrix)))))[..., None]
+    ridge = jnp.where(scale > 0, 32 * epsilon(matrix), 1) * identity_like(matrix)
+    return matrix * scale * scale.mT + ridge, scale
+
+
 def epsilon(a: Array) -> float:
     """The relative rounding error of ``a``'s dtype."""
     return float(jnp.finfo(a.dtype).eps)

@@ -106,6 +106,16 @@ class Inputs:
         return self.data.size // math.prod(self.dictionary.shape[:-1])
 
     @property
+    def columns(self) -> Array:
+        """How many of those are neither padding nor masked."""
+        return self.counts[0]
+
+    @property
+    def snapshots(self) -> Array:
+        """How many independent ones S averages."""
+        return self.counts[1]
+
+    @property
     def block_size(self) -> int | tuple[int, ...]:
         """As the user gave it."""
         return self.prior.size if self.layout is None else tuple(self.layout.sizes.tolist())
@@ -268,6 +278,12 @@ def _check_prior(shape: tuple[int, ...], prior: Prior | None) -> tuple[Prior, La
         raise ValueError(f"prior must be None, Blocks(size, rho) or another Prior, not {prior!r}")
     size, layout = check_sizes(shape, prior.size)
     return (prior if size == prior.size else replace(prior, size=size)).checked(), layout
+
+
+def refuse_noise_model(noise: Any) -> None:
+    """Raise for a `Noise`, in a function that cannot learn one."""
+    if isinstance(noise, Noise):
+        raise ValueError(f"only fit learns a {type(noise).__name__}: pass noise=fit.noise, or None")
 
 
 def require_known(name: str, inputs: Inputs) -> None:

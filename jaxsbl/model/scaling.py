@@ -102,10 +102,8 @@ def scale(inputs: Inputs, gamma: Array | None = None) -> Scaled:
     """Scale and whiten. Without ``gamma`` it is 0, and without a noise all the data is noise."""
     inputs, gamma = jax.tree.map(shard_automatically, (inputs, gamma))
     gamma = jnp.zeros(inputs.blocks, inputs.real_dtype) if gamma is None else gamma
-    (columns, snapshots, choices), noise = (
-        inputs.counts.astype(gamma.dtype),
-        _measured_noise(inputs),
-    )
+    columns, snapshots, choices = inputs.counts.astype(gamma.dtype)
+    noise = _measured_noise(inputs)
     samples = inputs.add_bins(inputs.data)
     samples = samples.reshape(*samples.shape[:2], -1)
     # Many snapshots are read once, and their root stands for them in the checks.
