@@ -139,7 +139,7 @@ def equilibrated(matrix: Array, free: ArrayLike = True) -> tuple[Array, Array]:
     The ridge lets duplicate unknowns share a solution. An unknown that is not ``free``, or whose
     diagonal entry is 0, gets a row of the identity and a factor of 0, so that it is held.
     """
-    scale = (free * safe_divide(1, safe_sqrt(jnp.abs(diagonal(matrix)))))[..., None]
+    scale = (safe_divide(1, safe_sqrt(jnp.abs(diagonal(matrix)))) * free)[..., None]
     ridge = jnp.where(scale > 0, 32 * epsilon(matrix), 1) * identity_like(matrix)
     return matrix * scale * scale.mT + ridge, scale
 
