@@ -202,7 +202,7 @@ def _on_all_sensors(fits: Fit, sensors: _Sensors | None, given: Any) -> Any:
     """The noise of fits that saw only some sensors. The others have what was given, or else 0."""
     if sensors is None:
         return fits.noise
-    if given is not None and not isinstance(given, Noise):
+    if np.ndim(given):
         return np.broadcast_to(np.ma.filled(given, np.nan), (*fits.status.shape, *np.shape(given)))
     leading = fits.status.ndim + sensors.axis
     axes = fits.noise.ndim - leading

@@ -142,7 +142,8 @@ def probes_as_needed(
     total = lax.while_loop(lambda x: x.probes < singles, partial(add, 1), total)
     is_pooled = (total.probes > 0) & holds(total)
     needed = total.probes + jnp.where(is_pooled, 0, most)
-    rows = min(BATCH, max(_MOST_ENTRIES // len(zeros), 1))
+    # Only a divisor of BATCH adds exactly the probes that are needed.
+    rows = max((n for n in (2, 4, BATCH) if n * len(zeros) <= _MOST_ENTRIES), default=1)
     return lax.while_loop(lambda x: x.probes < needed, partial(add, rows), total), is_pooled
 
 
